@@ -4,6 +4,7 @@ Two runs that do the same thing still word their messages differently, get other
 another order. None of that is evidence, so it is masked here.
 """
 
+import enum
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,22 +17,41 @@ from playhead.analysis.why.effects import Effect
 from playhead.schemas import jsontext
 
 _MAX_DEPTH = 8
-_SENTENCE_WORDS = 7  # a name or a street address has fewer
+_SENTENCE_WORDS = 7  # a name has fewer
+_CODE_LETTERS = 6  # as in a booking reference
 _FREE_TEXT = "<text>"
 _RANDOM = "<random>"
 
 _TOKEN = re.compile(r"[A-Za-z0-9_]+(?:[-.][A-Za-z0-9_]+)*")
-_RANDOM_TOKEN = re.compile(r"(?i)(?:[a-z]{1,12}[-_])?(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{20,})")
+_NUMBER = re.compile(r"(?<![\w.,-])\d+(?:[.,]\d+)*(?![\w-])")
+_UUID = r"(?i:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})"
+_LONG_HEX = r"(?i:[0-9a-f]{20,})"
+_SHORT_HEX = r"(?=[0-9a-f]*[0-9][a-f])[0-9a-f]{8,}"  # a number or a code such as ab123456 has no letter after a digit
+_RANDOM_TOKEN = re.compile(rf"(?:[A-Za-z]{{1,12}}[-_])?(?:{_UUID}|{_LONG_HEX}|{_SHORT_HEX})")
 _FRESH_NAME = re.compile(
-    r"_(?:idempotency(?:_key|_token)?|nonce|timestamp|(?:created|updated|sent|requested)_at"
-    r"|(?:request|trace|correlation|span|call)_id|client_token)$"
+    r"_(?:idempotency(?:_key|_token)?|nonce|timestamp|(?:created|updated|sent|requested)_at|client_token)$"
 )
+# These mostly label the call itself. But a `request_id` may also say which request to approve.
+_LABEL_NAME = re.compile(r"_(?:request|trace|correlation|span|call)_id$")
 _TEXT_NAME = re.compile(
     r"_(?:text|message|body|subject|title|note|comment|summary|description|explanation|reason|reasoning|rationale"
     r"|thought|memo|content|prompt|question|instruction)s?$"
 )
 _SENTENCE_END = re.compile(r"\S+ \S+ \S*[.!?]$|[。！？]")
 _UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{12}")
+
+
+class Strictness(enum.Enum):
+    """How much of a free text counts in a comparison."""
+
+    LENIENT = enum.auto()
+    """None of it."""
+
+    NUMBERS = enum.auto()
+    """Only its numbers."""
+
+    EXACT = enum.auto()
+    """All of it. So does an id that looks random."""
 
 
 class Argument(NamedTuple):
@@ -57,28 +77,48 @@ class RunTokens:
         self.returned = [_find_tokens(call.result) for call in observed.calls]
         self.all_sent = self.requested.union(*self.sent)
         self.all = self.all_sent.union(*self.returned)
+        self.returned_by_tool = defaultdict[str, set[str]](set)
+        for call, returned in zip(observed.calls, self.returned, strict=True):
+            self.returned_by_tool[call.name] |= returned
+        self.references = self._find_references(observed)
+        """The names of the arguments that look like a call's own label, but refer to something else."""
+
+    def _find_references(self, observed: ObservedRun) -> set[str]:
+        references = set()
+        given = set(self.requested)
+        for call, sent, returned in zip(observed.calls, self.sent, self.returned, strict=True):
+            arguments = call.arguments if isinstance(call.arguments, dict) else {}
+            for name, value in arguments.items():
+                is_label = _LABEL_NAME.search(normalize_name(name))
+                if is_label and (len(arguments) == 1 or str(value) in given):
+                    references.add(name)
+            given |= returned - sent  # a tool may echo the label
+        return references
 
 
 def make_comparable(
-    observed: ObservedRun, own: RunTokens, other: RunTokens, effects: Mapping[str, Effect], masks_text: bool
+    observed: ObservedRun, own: RunTokens, other: RunTokens, effects: Mapping[str, Effect], strictness: Strictness
 ) -> list[ComparableCall]:
     """Prepare a run's calls for a comparison with another run.
 
     An id that a tool handed to this run alone is replaced by a digest of the call that returned it. Two runs that each
     create a cart and then pay for it are therefore equal. A random id that the model made up is masked too.
     """
-    masker = _Masker(masks_text)
+    masker = _Masker(strictness, own.references | other.references)
     known = set(own.requested)
     calls = []
     for call, sent, returned in zip(observed.calls, own.sent, own.returned, strict=True):
-        masker.fresh_ids |= {token: _RANDOM for token in sent - known - other.all if _RANDOM_TOKEN.fullmatch(token)}
+        if strictness is not Strictness.EXACT:
+            masker.fresh_ids |= dict.fromkeys(filter(_RANDOM_TOKEN.fullmatch, sent - known - other.all), _RANDOM)
         arguments = masker.read_arguments(call.arguments)
         calls.append(ComparableCall(call, arguments))
         known |= sent
-        # What a lookup shows to both runs is a choice. What a change returns is new, even if its number is common.
-        shared = other.all if effects[call.name] is Effect.READS else other.all_sent
+        # What a tool shows to both runs is a choice. What a change returns is new, even if its number is common.
+        new = returned - known - other.all_sent - other.returned_by_tool[call.name]
+        if effects[call.name] is Effect.READS:
+            new -= other.all
         origin = short_hash(call.name, *(argument.key for _, argument in sorted(arguments.items())))
-        masker.fresh_ids |= {token: f"<{origin}>" for token in returned - known - shared if _may_be_id(token)}
+        masker.fresh_ids |= {token: f"<id_{origin}>" for token in new if _may_be_id(token)}
         known |= returned
     return calls
 
@@ -86,9 +126,10 @@ def make_comparable(
 class _Masker:
     """Splits arguments into their paths, and masks what is no evidence."""
 
-    def __init__(self, masks_text: bool) -> None:
+    def __init__(self, strictness: Strictness, references: set[str]) -> None:
         self.fresh_ids: dict[str, str] = {}
-        self._masks_text = masks_text
+        self._strictness = strictness
+        self._references = references
 
     def read_arguments(self, arguments: Any) -> dict[str, Argument]:
         if not isinstance(arguments, dict):
@@ -107,7 +148,7 @@ class _Masker:
             return
         if isinstance(value, dict) and depth < _MAX_DEPTH:
             for name, field in value.items():
-                if not _FRESH_NAME.search(normalize_name(name)):
+                if not self._is_always_fresh(name):
                     yield from self._walk(f"{path}.{name}" if path else name, field, depth + 1)
         elif isinstance(value, list) and depth < _MAX_DEPTH:
             items = [list(self._walk(f"{path}[]", item, depth + 1)) for item in value]
@@ -120,14 +161,29 @@ class _Masker:
         else:
             yield path, self._mask(path, value), value
 
+    def _is_always_fresh(self, name: str) -> bool:
+        normalized = normalize_name(name)
+        if _LABEL_NAME.search(normalized):
+            return name not in self._references
+        return bool(_FRESH_NAME.search(normalized))
+
     def _mask(self, path: str, value: Any) -> str:
         text = value.strip() if isinstance(value, str) else jsontext.canonical(value)
-        if self._masks_text and isinstance(value, str) and _is_free_text(path, text):
+        is_free_text = isinstance(value, str) and _is_free_text(path, text)
+        if is_free_text and self._strictness is Strictness.LENIENT:
             return _FREE_TEXT
-        return _TOKEN.sub(self._mask_token, text)
+        masked = _TOKEN.sub(self._mask_token, text)
+        if is_free_text and self._strictness is Strictness.NUMBERS:
+            return " ".join([_FREE_TEXT, *sorted(find_numbers(masked))])
+        return masked
 
     def _mask_token(self, match: re.Match[str]) -> str:
         return self.fresh_ids.get(match[0], match[0])
+
+
+def find_numbers(text: str) -> set[str]:
+    """Return the numbers that stand on their own in a text."""
+    return set(_NUMBER.findall(text))
 
 
 def _is_free_text(path: str, text: str) -> bool:
@@ -138,7 +194,7 @@ def _is_free_text(path: str, text: str) -> bool:
 
 
 def _may_be_id(token: str) -> bool:
-    return not token.isalpha()
+    return not token.isalpha() or (token.isupper() and len(token) >= _CODE_LETTERS)
 
 
 def _find_tokens(text: str) -> set[str]:

@@ -5,10 +5,10 @@ wrong, and an argument on which no two passing runs agree is no evidence.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from playhead.analysis.why.arguments import Argument, ComparableCall, RunTokens, make_comparable
+from playhead.analysis.why.arguments import Argument, ComparableCall, RunTokens, Strictness, make_comparable
 from playhead.analysis.why.calls import MadeCall, ObservedRun
 from playhead.analysis.why.effects import Effect
 
@@ -61,7 +61,7 @@ class CallComparison:
     """Compares the calls of a failed run with those of one or more passing runs."""
 
     def __init__(
-        self, failed: ObservedRun, passing: Sequence[ObservedRun], effects: Mapping[str, Effect], masks_text: bool
+        self, failed: ObservedRun, passing: Sequence[ObservedRun], effects: Mapping[str, Effect], strictness: Strictness
     ) -> None:
         self._calls = failed.calls
         self._effects = effects
@@ -69,8 +69,8 @@ class CallComparison:
         failed_tokens = RunTokens(failed)
         for observed in passing:
             tokens = RunTokens(observed)
-            own_calls = make_comparable(failed, failed_tokens, tokens, effects, masks_text)
-            its_calls = make_comparable(observed, tokens, failed_tokens, effects, masks_text)
+            own_calls = make_comparable(failed, failed_tokens, tokens, effects, strictness)
+            its_calls = make_comparable(observed, tokens, failed_tokens, effects, strictness)
             self._pairs.append(_Pair(observed.run.id, own_calls, [c for c in its_calls if not c.call.has_failed]))
         self._varying = self._find_varying_arguments()
 
@@ -183,8 +183,3 @@ class CallComparison:
             if self._key(own) in map(self._key, left_over[own.call.name]):
                 return True
         return False
-
-
-def count_calls(observed: ObservedRun, effects: Mapping[str, Effect], wanted: Collection[Effect]) -> int:
-    """Count a run's calls that worked and have one of these effects."""
-    return sum(effects[call.name] in wanted and not call.has_failed for call in observed.calls)

@@ -1,7 +1,8 @@
 """Tells the tools that change something from those that only read.
 
 The first of these that says anything decides: the `side_effects` setting, the MCP server's annotations, the HTTP
-method, the tool's name, and its description. A tool of which none says anything has an unknown effect.
+method, the tool's name, and its description. The effect is unknown if none says anything, or if the description
+contradicts a name that can be read in two ways, such as `exchange_rate`.
 """
 
 import enum
@@ -26,6 +27,7 @@ def _words(text: str) -> frozenset[str]:
 _READING_VERBS = _words("""
     get list search find lookup look fetch read retrieve query view show describe check inspect browse count calculate
     calc compute think estimate preview validate verify compare convert parse summarize translate analyze grep glob ls
+    display peek examine locate scan tell
     buscar busca obtener obtiene obter consultar consulta listar leer ler calcular calcula
     chercher cherche rechercher obtenir lire lister consulter calculer cerca cercare ottieni leggi
     suche suchen sucht lesen liest abrufen holen finden anzeigen berechnen найти получить поиск показать
@@ -34,7 +36,9 @@ _CHANGING_VERBS = _words("""
     create add insert update edit modify set put patch replace write save delete remove drop clear reset cancel send
     submit publish pay buy sell reserve apply assign approve reject confirm move rename upload deploy restart install
     push merge enable disable grant revoke register subscribe unsubscribe append upsert execute exec notify invite
-    withdraw reschedule checkout
+    withdraw reschedule checkout deduct reimburse erase purge destroy wipe truncate terminate suspend activate
+    deactivate dispatch enroll renew rebook amend alter adjust overwrite persist provision allocate escalate restore
+    revert reboot unlink unassign settle redeem remit
     crear crea criar actualizar actualiza atualizar modificar modifica eliminar elimina borrar excluir cancelar cancela
     enviar envía envia pagar paga reservar guardar salvar comprar cobrar reembolsar
     créer creer crée modifier modifie supprimer supprime annuler annule envoyer envoie payer réserver reserver ajouter
@@ -45,8 +49,17 @@ _CHANGING_VERBS = _words("""
 _CHANGING_NOUNS = _words("""
     book order charge refund transfer return exchange issue schedule post email message reply comment change place
     purchase store record mark close commit run start stop archive deposit upgrade downgrade lock unlock forward
+    debit ship ban rent void toggle trigger launch
 """)
+# At the start of a name, these are mostly nouns, as in `credit_score`. A description starts with a verb.
+_CHANGING_FIRST_WORDS = _CHANGING_NOUNS | _words("bill credit release block hold sign tag label log switch")
 _READING_NOUNS = _words("status details detail info history policy availability options balance summary quote")
+_VAGUE_VERBS = _words("check convert verify validate")  # `convert_lead` and `verify_user` may change something
+# A description may say outright what the tool does.
+_SAYS_IT_READS = re.compile(
+    r"(?:^|[.(;] ?)read[- ]only\b|\bno side[- ]effects|\bchanges nothing|(?:not|n't|never) (?:change|modify)s? anything"
+)
+_SAYS_IT_CHANGES = re.compile(r"\birreversibl|\bcan(?:not|'t) be undone|\bpermanently|\bhas side[- ]effects")
 # A tool that runs whatever it is given changes something in one call, and only looks around in the next.
 _RUNS_ANYTHING = re.compile(
     r"_(?:bash|shell|powershell|terminal)(?:_|$)|_(?:run|exec|execute)_(?:command|cmd|code|python|script|sql|query)$"
@@ -93,13 +106,26 @@ def find_effect(name: str, clues: ToolClues) -> Effect:
         return Effect.READS
     if clues.method in _CHANGING_METHODS:
         return Effect.CHANGES
-    if effect := _read_name(name) or _read_description(clues.description or ""):
+
+    own_name = name[:_NAME_CHARS].rpartition("__")[2]  # an MCP tool is named as in mcp__files__write_file
+    by_name = _read_name(own_name)
+    by_description = _read_description(clues.description or "")
+    if by_name and by_description and by_name is not by_description and _is_vague(own_name):
+        return Effect.UNKNOWN
+    if effect := by_name or by_description:
         return effect
     return Effect.CHANGES if clues.method == "POST" else Effect.UNKNOWN
 
 
-def _read_name(name: str) -> Effect | None:
-    own_name = name[:_NAME_CHARS].rpartition("__")[2]  # an MCP tool is named as in mcp__files__write_file
+def _is_vague(name: str) -> bool:
+    """Whether a name starts with a word that need not say what the tool does."""
+    first_word = normalize_name(name).split("_")[1]
+    if first_word == "return":  # "Returns an item" does not contradict it
+        return False
+    return first_word in _CHANGING_NOUNS or first_word in _VAGUE_VERBS
+
+
+def _read_name(own_name: str) -> Effect | None:
     normalized = normalize_name(own_name)
     if _RUNS_ANYTHING.search(normalized):
         return Effect.UNKNOWN
@@ -126,15 +152,19 @@ def _read_name(name: str) -> Effect | None:
 def _read_description(description: str) -> Effect | None:
     """Go by the first verb, as in "Cancels an order" or "Use this tool to look up a user"."""
     start = description[:_DESCRIPTION_CHARS].casefold()
+    if _SAYS_IT_READS.search(start):
+        return Effect.READS
+    if _SAYS_IT_CHANGES.search(start):
+        return Effect.CHANGES
     words = re.findall(r"[^\W\d_]+", start)[:_DESCRIPTION_WORDS]
     for position, word in enumerate(words):
         forms = {word, word.removesuffix("s"), word.removesuffix("es"), re.sub("ies$", "y", word)}
         is_verb = position == 0 or words[position - 1] in ("to", "tool")
-        if forms & _READING_VERBS or (is_verb and word == "returns"):
+        if forms & _READING_VERBS or (is_verb and word in ("returns", "gives", "provides", "reports")):
             return Effect.READS
         if is_verb and word == "return":  # it may return a value, or a parcel
             return None
-        if forms & _CHANGING_VERBS or (is_verb and forms & _CHANGING_NOUNS):
+        if forms & _CHANGING_VERBS or (is_verb and forms & _CHANGING_FIRST_WORDS):
             return Effect.CHANGES
     return _read_unspaced(start)
 

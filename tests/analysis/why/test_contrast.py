@@ -101,8 +101,47 @@ def test_fresh_ids_are_no_evidence():
     assert 'with method="cash"' in summary(order(17, "cash"), order(18, "visa"))
 
 
-def test_a_wrong_choice_among_ids_that_both_runs_saw_is_evidence():
-    listing = ("list_lockers", {}, "L-1 L-2")
+def test_short_random_ids_and_codes_of_letters_are_no_evidence():
+    def order(ref, code):
+        return [("create_cart", {"ref": ref}, f"Your code is {code}."), ("pay", {"code": code})]
+
+    assert is_blameless(order("9f3a61c2", "QWZXKP"), order("0b77d4e1", "HATMOL"))
+    assert 'ref="ab123456"' in summary(order("ab123456", "QWZXKP"), order("ab123457", "QWZXKP"))
+
+
+def test_an_id_is_not_random_if_passing_runs_agree_on_it():
+    wrong, right = ([("cancel", {"order": str(uuid.UUID(int=number))})] for number in (1, 2))
+    assert summary(wrong, right, right).startswith("Step 2 called cancel with order=")
+
+
+def test_a_request_id_is_evidence_if_it_says_what_to_act_on():
+    def approve(request):
+        return [("list_requests", {}, "R-7 R-8"), ("approve", {"request_id": request, "by": "kim"})]
+
+    assert 'approve with request_id="R-7"' in summary(approve("R-7"), approve("R-8"))
+    assert is_blameless(approve("call-1"), approve("call-2"))
+
+
+def test_another_number_in_a_text_is_weak_evidence():
+    def mail(text):
+        return [("send_mail", {"to": "kim", "body": text})]
+
+    right = [mail("We have refunded 50 euros."), mail("Your 50 euros are on their way.")]
+    assert summary(mail("You get 500 euros back."), *right).endswith("only a number in the text differs).")
+    assert summary(mail("You get 500 euros back."), right[0]).startswith("Step 2 called send_mail with body=")
+    assert is_blameless(mail("You get 50 euros back within 3 days."), *right)
+
+
+def test_a_long_statement_counts_for_a_tool_that_runs_anything():
+    def sql(column):
+        return [("run_sql", {"query": f"UPDATE lockers SET {column} = true WHERE owner = 'kim'"})]
+
+    assert summary(sql("closed"), sql("paid"), sql("paid")).startswith("Step 2 called run_sql with query=")
+
+
+@pytest.mark.parametrize("lookup", ["list_lockers", "lockers"])
+def test_a_wrong_choice_among_ids_that_both_runs_saw_is_evidence(lookup):
+    listing = (lookup, {}, "L-1 L-2")
     assert 'with locker="L-1"' in summary(
         [listing, ("rent", {"locker": "L-1"})], [listing, ("rent", {"locker": "L-2"})]
     )

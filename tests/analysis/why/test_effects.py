@@ -44,11 +44,30 @@ def test_a_name_says_what_a_tool_does(name, effect):
         ("注文を削除します", CHANGES),
         ("Returns the price of an order.", READS),
         ("查询订单并返回更新时间", READS),
+        ("Debits the account.", CHANGES),
+        ("The end of a lease. This cannot be undone.", CHANGES),
+        ("Does not modify anything.", READS),
+        ("Order desk (read-only).", READS),
+        ("Deletes a file, unless it is read-only.", CHANGES),
         ("The order desk.", UNKNOWN),
     ],
 )
 def test_a_description_says_what_a_name_does_not(description, effect):
     assert find_effect("desk", ToolClues(description=description)) is effect
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "effect"),
+    [
+        ("exchange_rate", "Get the rate of a currency.", UNKNOWN),
+        ("verify_user", "Marks a user as verified.", UNKNOWN),
+        ("return_parcel", "Returns a parcel to its sender.", CHANGES),
+        ("delete_draft", "Returns whether the draft is gone.", CHANGES),
+        ("search_web", "Sends a query to the search engine.", READS),
+    ],
+)
+def test_a_description_casts_doubt_only_on_a_vague_name(name, description, effect):
+    assert find_effect(name, ToolClues(description=description)) is effect
 
 
 def test_the_setting_comes_before_the_annotation_and_that_before_the_method_and_the_name():
