@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,7 +17,6 @@ from playhead.evals.evaluators.judge import prepare_judging
 from playhead.evals.evaluators.passages import (
     Passage,
     offered_tools,
-    parse_answer,
     present_run,
     read_passages,
     verified_quotes,
@@ -30,6 +30,8 @@ from playhead.replay.engine.engine import live_config
 from playhead.replay.options import ReplayContext
 from playhead.replay.recordings import apply_redaction, read_ended_run, with_recorded_rules
 from playhead.replay.side_model import SideAnswer, SideModel
+from playhead.replay.side_replies import find_json_text
+from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run, Step
 from playhead.schemas.why import Evidence, Explanation
@@ -92,8 +94,15 @@ class _Proposal(Struct, frozen=True):
     quote: str | None = None
 
 
-class _Proposals(Struct, frozen=True):
-    suspects: tuple[_Proposal, ...]
+def _parse_proposals(reply: str) -> tuple[_Proposal, ...] | None:
+    """Read the suspects in a reply. A judge may leave out the object around the list, or the list around one."""
+    value = jsontext.loads_or_none(find_json_text(reply) or "")
+    if isinstance(value, dict):
+        value = [value] if "quote" in value else value.get("suspects")
+    try:
+        return msgspec.convert(value, tuple[_Proposal, ...], strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 class _Suspect(NamedTuple):
@@ -186,10 +195,10 @@ class SuspectFinder:
         answer = asyncio.run(self._send())
         if answer.failure:
             return self._without_answer(answer, answer.failure)
-        try:
-            proposals = parse_answer(answer.text, _Proposals).suspects
-        except ValueError as error:
-            return self._without_answer(answer, str(error))
+        proposals = _parse_proposals(answer.text)
+        if proposals is None:
+            failure = f"its answer is not the JSON that was asked for: “{shorten(answer.text, 200)}”"
+            return self._without_answer(answer, failure)
         return JudgeOpinion(self._explain(proposals[:_MAX_PROPOSALS], answer), answer.cost_usd)
 
     async def _send(self) -> SideAnswer:
@@ -202,7 +211,9 @@ class SuspectFinder:
 
     def _without_answer(self, answer: SideAnswer, failure: str) -> JudgeOpinion:
         evidence = Evidence(basis="judge", text=f"The judge gave no opinion: {failure}.", runs=_runs_of(answer))
-        explanation = Explanation(run=self._run.id, summary=evidence.text, evidence=(evidence,))
+        explanation = Explanation(
+            run=self._run.id, summary=evidence.text, evidence=(evidence,), advice=(_ADVICE_WITHOUT_SUSPECT,)
+        )
         return JudgeOpinion(explanation, answer.cost_usd, failure)
 
     def _explain(self, proposals: Sequence[_Proposal], answer: SideAnswer) -> Explanation:
@@ -286,6 +297,8 @@ def add_opinion(explanation: Explanation, opinion: Explanation) -> Explanation:
     """
     if explanation.basis in (None, "judge") and opinion.names_a_cause:
         return replace(opinion, suspects=_merge(opinion.suspects, explanation.suspects))
+    if explanation.basis is None:  # its own advice is to ask a judge
+        explanation = replace(explanation, advice=opinion.advice)
     return replace(
         explanation,
         evidence=(*explanation.evidence, *opinion.evidence),

@@ -4,7 +4,6 @@ The simulator replies in plain text. A tool's result is often JSON, and small mo
 """
 
 import enum
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from playhead.analysis.conversation import Conversation
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import shorten
 from playhead.replay.mocks import MockOutcome
+from playhead.replay.side_replies import find_json_text, is_json, unwrap_reply
 from playhead.replay.simulation.results import AnsweredRequest, ToolRequest
 from playhead.schemas import jsontext
 from playhead.schemas.messages import Message, TextPart, Tool
@@ -49,8 +49,6 @@ _ERROR_PREFIX = "ERROR:"
 _MAX_PART_LENGTH = 6000
 _MAX_EXAMPLES = 8
 _MAX_USER_MESSAGE_LENGTH = 10_000
-_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
-_CODE_FENCE = re.compile(r"\A```\w*\n(.*)```\Z", re.DOTALL)
 
 
 class UnusableReplyError(Exception):
@@ -149,21 +147,24 @@ def _describe(heading: str, results: Iterable[AnsweredRequest]) -> list[PromptPa
     return parts
 
 
-def read_tool_reply(reply: str, examples: Sequence[AnsweredRequest]) -> MockOutcome:
-    """Turn a reply into a tool's result or error. Raises UnusableReplyError if the real tool could not return it."""
+def read_tool_reply(reply: str, examples: Sequence[AnsweredRequest], is_for_code: bool) -> MockOutcome:
+    """Turn a reply into a tool's result or error. Raises UnusableReplyError if the agent could not use it.
+
+    A model can read a result in any form. The agent's own code would crash on text where it expects JSON, and the
+    replay would then fail through no fault of the agent.
+    """
     text = _unwrap(reply)
     if text.startswith(_ERROR_PREFIX):
         return MockOutcome(error=text.removeprefix(_ERROR_PREFIX).strip() or "the call failed")
 
     successes = [example.result for example in examples if not example.has_failed]
     is_worded_error = text.lower().startswith("error")  # some tools return their errors as text
-    if successes and all(map(_is_json, successes)) and not _is_json(text) and not is_worded_error:
+    if is_worded_error or not successes or not all(map(is_json, successes)):
+        return MockOutcome(result=text)
+    json_text = find_json_text(text)
+    if json_text is None and is_for_code:
         raise UnusableReplyError(f"is not JSON, as the tool's real results are: “{shorten(text, 200)}”")
-    return MockOutcome(result=text)
-
-
-def _is_json(text: str) -> bool:
-    return isinstance(jsontext.loads_or_none(text), dict | list)
+    return MockOutcome(result=json_text or text)
 
 
 def write_user_prompt(recorded: Conversation, replayed: Conversation, next_message: str | None) -> SimulatorPrompt:
@@ -183,7 +184,7 @@ def _describe_dialogue(name: str, dialogue: Conversation) -> list[PromptPart]:
 def read_user_reply(reply: str, has_next_message: bool) -> str | UserMove:
     """Return the user's new message, or what the user does instead. Raises UnusableReplyError if it is neither."""
     text = _unwrap(reply)
-    moves = [move for move in UserMove if move.value in text.upper()]
+    moves = [move for move in UserMove if move.value in text.upper() or move.name == text]
     if len(moves) > 1 or len(text) > _MAX_USER_MESSAGE_LENGTH:
         raise UnusableReplyError(f"is not one message of the user: “{shorten(text, 200)}”")
     if moves == [UserMove.RECORDED] and not has_next_message:
@@ -192,9 +193,7 @@ def read_user_reply(reply: str, has_next_message: bool) -> str | UserMove:
 
 
 def _unwrap(reply: str) -> str:
-    """Remove what models put around an answer: their reasoning, and a code fence."""
-    text = _REASONING.sub("", reply).strip()
-    text = _CODE_FENCE.sub(r"\1", text).strip()
+    text = unwrap_reply(reply)
     if not text:
         raise UnusableReplyError("is empty")
     return text

@@ -7,11 +7,11 @@ import asyncio
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from playhead.analysis.conversation import read_conversation
+from playhead.analysis.conversation import Conversation, read_conversation
 from playhead.analysis.formatting import shorten
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
@@ -73,6 +73,7 @@ class SimulatorPlan:
         self.config = config
         self.plays_tools = "tools" in options.simulate
         self.plays_user = "user" in options.simulate
+        self.has_command = bool(options.command)
         self._environment = environment
         self._source = recording
         self._context = context
@@ -213,6 +214,14 @@ def _find_main_call(run: Run, recording: Recording) -> tuple[Step, Exchange]:
     raise PlayheadError("--simulate needs a recording with a model call. Record the run first, or drop --simulate.")
 
 
+class _ChatRound(NamedTuple):
+    """Where a chat stands when the user writes a message."""
+
+    tool_calls: int  # so far
+    answer: str
+    message: str
+
+
 class Simulator:
     """Simulates for the one replay that `session` records. It answers one question at a time, so that each answer can
     agree with those before it.
@@ -239,6 +248,7 @@ class Simulator:
         self._usage = usage
         self._model = plan.create_model(journal)
         self._outcomes: dict[ToolRequest, MockOutcome] = {}
+        self._last_round: _ChatRound | None = None
         self._stop: InconclusiveError | None = None
         self._lock = asyncio.Lock()
 
@@ -266,13 +276,14 @@ class Simulator:
         subject = f"the result of {_name(request)}"
         reply = await self._ask(self.plan.tool_prompt(request, replay, earlier), subject)
         try:
-            return read_tool_reply(reply, self.plan.examples_for(request))
+            return read_tool_reply(reply, self.plan.examples_for(request), is_for_code=self.plan.has_command)
         except UnusableReplyError as error:
             self._fail(subject, f"its reply {error}")
 
     async def user_turn(self, next_message: str | None) -> str | UserMove:
         """Decide what the user does after the agent's latest answer. `next_message` is the recorded user's next one."""
-        replayed = read_conversation(self._read_replay(), self._session.buffer.recording)
+        run = self._read_replay()
+        replayed = read_conversation(run, self._session.buffer.recording)
         subject = "the user's next turn"
         reply = await self._ask(write_user_prompt(self.plan.dialogue, replayed, next_message), subject)
         try:
@@ -280,11 +291,23 @@ class Simulator:
         except UnusableReplyError as error:
             self._fail(subject, f"its reply {error}")
 
+        if isinstance(move, str) and self._goes_in_circles(run, replayed, move):
+            move = UserMove.DONE
         if isinstance(move, str):
             self.summary = replace(self.summary, user_turns=self.summary.user_turns + 1)
         elif move is UserMove.DONE and next_message is not None:
             self.summary = replace(self.summary, ended_chat=True)
         return move
+
+    def _goes_in_circles(self, run: Run, replayed: Conversation, message: str) -> bool:
+        """Note a round of the chat, and return whether it only repeats the one before, as two models' goodbyes do.
+
+        The user first gets as many messages as were recorded.
+        """
+        answer = replayed.entries[-1].text if replayed.entries else ""
+        previous = self._last_round
+        self._last_round = _ChatRound(run.tool_calls, answer, message)
+        return self._last_round == previous and len(replayed.user_turns) >= len(self.plan.dialogue.user_turns)
 
     def give_up(self, reason: str) -> NoReturn:
         """End the simulation, and so make the replay inconclusive."""

@@ -57,6 +57,27 @@ def test_a_verified_suspect_is_named_as_an_opinion(bench):
     assert [evidence.quote for evidence in found.evidence] == ["gift_card", "All done."]
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"My analysis:\n```json\n{json.dumps({'suspects': [suspect()]})}\n```\nI hope this helps.",
+        f"<think>Which {{step}}?</think>{json.dumps([suspect()])}",
+        json.dumps(suspect(step="6")),
+    ],
+)
+def test_a_judge_need_not_keep_to_the_format_exactly(bench, reply):
+    bench.serve(says(reply))
+    story = failed_story()
+    found = SuspectFinder(story.recording(), "up/judge", bench.context).ask().explanation
+    assert found.step == story.run().steps[5].id
+
+
+def test_whoever_has_just_asked_a_judge_is_not_told_to_ask_one(bench):
+    unknown = Explanation(run="r", summary="No evidence.", advice=("Ask a judge.",))
+    merged = add_opinion(unknown, ask(bench, suspect(quote="invented")))
+    assert merged.advice == ("Add --prove to search with replays, or name a stronger model with --judge.",)
+
+
 def test_the_judge_reads_the_failing_scores_and_each_tools_description_once(bench):
     provider = bench.serve(says('{"suspects": []}'))
     story = failed_story()

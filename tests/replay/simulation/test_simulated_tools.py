@@ -17,6 +17,8 @@ from playhead.replay.fork import Fork, ForkRequest, find_fork_start, list_upstre
 from playhead.replay.options import ReplayOptions
 from playhead.replay.recordings import read_ended_run
 from playhead.replay.run import create_agent, replay_and_judge
+from playhead.replay.simulation.prompts import UnusableReplyError, read_tool_reply
+from playhead.replay.simulation.results import AnsweredRequest, ToolRequest
 from playhead.replay.verdict import verdict
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
@@ -117,6 +119,26 @@ def test_without_the_option_the_replay_stops_and_suggests_it(bench):
     assert "or --simulate tools to answer" in format_replay(judged, "trip")
 
 
+@pytest.mark.parametrize(
+    ("reply", "result"),
+    [
+        ("It is cold.", "It is cold."),
+        ('Here it is:\n```json\n{"celsius": 3}\n```\nAnything else?', '{"celsius": 3}'),
+        ('The result: {"celsius": 3}', '{"celsius": 3}'),
+    ],
+)
+def test_the_model_gets_the_json_in_a_reply_or_else_its_text(bench, reply, result):
+    bench.serve(in_turns([OSLO]))
+    bench.serve(says(reply), "sim")
+    assert replay(bench).report.text == result
+
+
+def test_an_agents_own_code_never_gets_text_where_it_expects_json():
+    examples = [AnsweredRequest(ToolRequest.of_call(*PARIS), '{"celsius": 18}')]
+    with pytest.raises(UnusableReplyError, match="is not JSON"):
+        read_tool_reply("It is cold.", examples, is_for_code=True)
+
+
 def test_an_equal_call_gets_the_same_result_and_another_call_is_told_of_it(bench):
     bench.serve(in_turns([OSLO, BERN], [OSLO]))
     simulator = bench.serve(one_by_one(says('{"celsius": 3}'), says('{"celsius": 9}')), "sim")
@@ -128,7 +150,6 @@ def test_an_equal_call_gets_the_same_result_and_another_call_is_told_of_it(bench
 @pytest.mark.parametrize(
     ("answer", "reason"),
     [
-        (says("I think that it is cold."), "its reply is not JSON"),
         (says(" "), "its reply is empty"),
         (lambda request: says(prompt_of(request))(request), "its reply repeats the prompt"),
         (failing(400), "it is down"),

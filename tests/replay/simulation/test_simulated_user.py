@@ -66,8 +66,16 @@ def test_the_user_goes_on_past_the_end_of_the_recording(bench):
     assert (heard[-1], judged.report.text, judged.report.changed_calls) == ("Yes.", "Done.", [])
 
 
-def test_a_user_who_leaves_early_is_labelled(bench):
-    report = replay(bench, ["We never cancel."], ["[DONE]"])[0].report
+def test_a_chat_that_goes_in_circles_ends_and_gets_a_verdict(bench):
+    judged, heard, _ = replay(bench, ["Your name?", CANCEL, "Done.", "Goodbye."], ["Thanks."])
+    assert heard == ["Cancel my order.", "Thanks.", "Thanks.", "Thanks."]
+    assert (judged.report.simulated, judged.report.changed_calls) == (True, [])
+    assert judged.report.verdict != "inconclusive"
+
+
+@pytest.mark.parametrize("word", ["[DONE]", "DONE"])
+def test_a_user_who_leaves_early_is_labelled(bench, word):
+    report = replay(bench, ["We never cancel."], [word])[0].report
     assert (report.verdict, report.simulated, report.simulation.ended_chat) == ("different", True, True)
     assert [change.tool for change in report.changed_calls] == ["cancel"]
 
@@ -75,7 +83,7 @@ def test_a_user_who_leaves_early_is_labelled(bench):
 @pytest.mark.parametrize(
     ("user_replies", "reason"),
     [
-        (["Please."], "the simulated user was not done after 7 messages"),
+        ([f"Try {number}." for number in range(9)], "the simulated user was not done after 7 messages"),
         (["[RECORDED]"], "there is none left"),
         (["[DONE] or [RECORDED]"], "is not one message of the user"),
     ],
