@@ -1,7 +1,7 @@
 """Computes the geometry and the labels of the dashboard's charts, which the templates draw as SVG."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from playhead.analysis import formatting
 from playhead.analysis.outline import ContextUsage
 from playhead.evals.experiments.report import ExperimentReport, VariantMetrics
 from playhead.schemas.runs import RunSummary, Step
-from playhead.schemas.stats import CallFigures, Group, Overview, Window
+from playhead.schemas.stats import MAX_SERIES, CallFigures, Group, Overview, Window
 
 # The size of a chart over time, and the edges of its plot area, in SVG units.
 WIDTH = 560
@@ -22,6 +22,7 @@ _MAX_BAR_WIDTH = 36
 _MAX_GRID_STEPS = 4
 _MAX_TIME_LABELS = 5
 _TIME_LABEL_WIDTH = 70
+_POINT_TARGET_SIZE = 12
 _MIN_ERROR_RATE_TOP = 0.04  # so that a rare error does not fill the chart
 
 _INTERVAL_TICK_STEPS = (0.05, 0.1, 0.2, 0.25, 0.5)
@@ -31,6 +32,7 @@ _MIN_STEP_BAR_PERCENT = 1.5
 
 _Measure = Callable[[CallFigures], float | None]
 _Formatter = Callable[[float], str]
+_Filters = Mapping[str, str | Sequence[str]]  # parameters of the list of calls
 
 
 class Box(NamedTuple):
@@ -51,6 +53,14 @@ class Curve(NamedTuple):
     dots: list[tuple[float, float]]
 
 
+class Target(NamedTuple):
+    """The area over one group's bar segment or point, which links to its calls. `summary` is its tooltip."""
+
+    box: Box
+    summary: str
+    filters: _Filters
+
+
 class TimeSlot(NamedTuple):
     """One column of a chart over time. `summary` is the column's tooltip."""
 
@@ -60,6 +70,7 @@ class TimeSlot(NamedTuple):
     end: datetime
     summary: str
     is_labelled: bool
+    targets: list[Target]
 
 
 class Chart(NamedTuple):
@@ -72,6 +83,8 @@ class Chart(NamedTuple):
     boxes: list[Box]
     curves: list[Curve]
     slots: list[TimeSlot]
+    filters: _Filters
+    """What selects and orders the calls that the chart measures."""
     needs_prices: bool = False
     """Whether the chart stays empty until the models have prices."""
 
@@ -81,6 +94,8 @@ class _Series(NamedTuple):
 
     name: str
     values: Sequence[float | None]
+    filters: _Filters | None = None
+    """What selects its calls, if it covers only some."""
 
 
 def overview_charts(overview: Overview) -> list[Chart]:
@@ -88,8 +103,8 @@ def overview_charts(overview: Overview) -> list[Chart]:
     calls.
     """
 
-    def chart(title: str, format_value: _Formatter, series: list[_Series]) -> _ChartBuilder:
-        return _ChartBuilder(overview.window, title, format_value, series)
+    def chart(title: str, format_value: _Formatter, series: list[_Series], **filters: str) -> _ChartBuilder:
+        return _ChartBuilder(overview.window, title, format_value, series, filters)
 
     total = overview.total
     errors = [_measure_group("errors", total, _error_rate)]
@@ -99,21 +114,34 @@ def overview_charts(overview: Overview) -> list[Chart]:
         _measure_group("99th", total, lambda figures: figures.p99_ms),
     ]
     calls = _split_total(overview, lambda figures: figures.calls)
-    cost_chart = chart("Cost", _format_short_cost, _split_total(overview, _known_cost)).stacked_bars()
+    tokens = _split_total(overview, _known_tokens)
+    cost_chart = chart("Cost", _format_short_cost, _split_total(overview, _known_cost), sort="cost").stacked_bars()
     charts = [
         chart("Model calls", format_compact, calls).stacked_bars(min_step=1),
-        chart("Error rate", format_rate, errors).lines(min_top=_MIN_ERROR_RATE_TOP),
-        chart("Tokens", format_compact, _split_total(overview, _known_tokens)).stacked_bars(min_step=1),
-        chart("Latency percentiles", formatting.format_duration, latencies).lines(),
+        chart("Error rate", format_rate, errors, outcome="error").lines(min_top=_MIN_ERROR_RATE_TOP),
+        chart("Tokens", format_compact, tokens, sort="tokens").stacked_bars(min_step=1),
+        chart("Latency percentiles", formatting.format_duration, latencies, outcome="ok", sort="latency").lines(),
         cost_chart._replace(needs_prices=True),
     ]
     if len(overview.groups) > 1:
         by = overview.by.removeprefix("tag:")
         medians = _measure_groups(overview, lambda figures: figures.median_ms)
-        error_rates = _measure_groups(overview, _error_rate)
-        charts.append(chart(f"Median latency by {by}", formatting.format_duration, medians).lines())
-        charts.append(chart(f"Error rate by {by}", format_rate, error_rates).lines(min_top=_MIN_ERROR_RATE_TOP))
+        median_chart = chart(
+            f"Median latency by {by}", formatting.format_duration, medians, outcome="ok", sort="latency"
+        )
+        error_chart = chart(f"Error rate by {by}", format_rate, _measure_groups(overview, _error_rate), outcome="error")
+        charts += [median_chart.lines(), error_chart.lines(min_top=_MIN_ERROR_RATE_TOP)]
     return charts
+
+
+def group_filters(by: str, group: Group) -> _Filters:
+    """Return the filters that select the calls of one group of the overview."""
+    if group.name is None:
+        return {"without": by}
+    field, _, tag_key = by.partition(":")
+    if tag_key:
+        return {"tag": f"{tag_key}={group.name}"}
+    return {field: group.name}
 
 
 def _error_rate(figures: CallFigures) -> float:
@@ -132,9 +160,23 @@ def _measure_group(name: str, group: Group, measure: _Measure) -> _Series:
     return _Series(name, [measure(figures) if figures else None for figures in group.series])
 
 
+def _choose_groups(overview: Overview, measure: _Measure) -> list[Group]:
+    """Return the groups that are largest by a measure.
+
+    A group's place decides its colour, so each keeps the place that it has in the chart of calls if it is in both.
+    """
+    candidates = [group for group in overview.groups if group.series]
+    largest = sorted(candidates, key=lambda group: measure(group.figures) or 0, reverse=True)[:MAX_SERIES]
+    most_called = candidates[:MAX_SERIES]
+    newcomers = [group for group in largest if group not in most_called]
+    return [group if group in largest else newcomers.pop(0) for group in most_called]
+
+
 def _measure_groups(overview: Overview, measure: _Measure) -> list[_Series]:
-    """Return a series for each of the largest groups. Only those groups have figures for each time slot."""
-    return [_measure_group(group.name or "none", group, measure) for group in overview.groups if group.series]
+    return [
+        _measure_group(group.name or "none", group, measure)._replace(filters=group_filters(overview.by, group))
+        for group in _choose_groups(overview, measure)
+    ]
 
 
 def _split_total(overview: Overview, measure: _Measure) -> list[_Series]:
@@ -146,7 +188,8 @@ def _split_total(overview: Overview, measure: _Measure) -> list[_Series]:
     for slot, total in enumerate(_measure_group("total", overview.total, measure).values):
         remainder = (total or 0) - _sum_known(group.values[slot] for group in series)
         remainders.append(round(remainder, 9) or None)
-    return [*series, _Series("others", remainders)]
+    named = [f"{overview.by}={group.name or ''}" for group in _choose_groups(overview, measure)]
+    return [*series, _Series("others", remainders, {"without": named})]
 
 
 def _sum_known(values: Iterable[float | None]) -> float:
@@ -179,11 +222,15 @@ class _Axis(NamedTuple):
 class _ChartBuilder:
     """Lays out series over a window of time, as stacked bars or as lines."""
 
-    def __init__(self, window: Window, title: str, format_value: _Formatter, series: Sequence[_Series]) -> None:
+    def __init__(
+        self, window: Window, title: str, format_value: _Formatter, series: Sequence[_Series], filters: _Filters
+    ) -> None:
         self._window = window
         self._title = title
         self._format_value = format_value
         self._series = series
+        self._filters = filters
+        self._targets: list[list[Target]] = [[] for _ in range(window.slots)]
         self._slot_width = (WIDTH - LEFT) / window.slots
 
     def stacked_bars(self, min_step: float = 0) -> Chart:
@@ -202,6 +249,7 @@ class _ChartBuilder:
                 stack_height += height
                 y = BOTTOM - stack_height
                 boxes.append(Box(index, round(x, 1), round(y, 1), round(width, 1), round(height, 1)))
+                self._add_target(slot, value, boxes[-1])
         return self._build(axis, boxes=boxes, curves=[])
 
     def lines(self, min_top: float = 0) -> Chart:
@@ -218,6 +266,8 @@ class _ChartBuilder:
         for slot, value in known.items():
             x = self._slot_center(slot)
             y = axis.y(value)
+            size = _POINT_TARGET_SIZE
+            self._add_target(slot, value, Box(index, round(x - size / 2, 1), round(y - size / 2, 1), size, size))
             if slot - 1 in known:
                 commands.append(f"L{x},{y}")
                 continue
@@ -225,6 +275,12 @@ class _ChartBuilder:
             if slot + 1 not in known:
                 dots.append((x, y))
         return Curve(index, "".join(commands), dots)
+
+    def _add_target(self, slot: int, value: float, box: Box) -> None:
+        """Link one series' value to its calls, unless those are the calls of the whole slot."""
+        series = self._series[box.series]
+        if series.filters and value and len(self._series) > 1:
+            self._targets[slot].append(Target(box, f"{series.name} {self._format_value(value)}", series.filters))
 
     def _slot_center(self, slot: int) -> float:
         return round(LEFT + (slot + 0.5) * self._slot_width, 1)
@@ -235,7 +291,7 @@ class _ChartBuilder:
             gridlines = self._gridlines(axis)
         legend = [series.name for series in self._series]
         slots = [self._time_slot(slot) for slot in range(self._window.slots)]
-        return Chart(self._title, legend, gridlines, boxes, curves, slots)
+        return Chart(self._title, legend, gridlines, boxes, curves, slots, self._filters)
 
     def _gridlines(self, axis: _Axis) -> list[tuple[float, str]]:
         values = [number * axis.step for number in range(1, round(axis.top / axis.step) + 1)]
@@ -257,6 +313,7 @@ class _ChartBuilder:
             end=self._window.slot_start(slot + 1),
             summary=" · ".join(readings),
             is_labelled=slot % label_interval == 0 and x < WIDTH - _TIME_LABEL_WIDTH,
+            targets=self._targets[slot],
         )
 
 

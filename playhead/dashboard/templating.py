@@ -5,7 +5,8 @@ import itertools
 import shlex
 from collections.abc import Iterable
 from datetime import timedelta
-from urllib.parse import quote, urlencode
+from typing import get_args
+from urllib.parse import quote
 
 import jinja2
 from fastapi import Request, Response
@@ -16,7 +17,9 @@ from playhead.analysis.findings.scores import format_group_title
 from playhead.analysis.findings.summary import is_stop
 from playhead.analysis.versions import word_diff
 from playhead.analysis.why.answers import is_only_a_score
+from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup
+from playhead.dashboard.row_links import build_url
 from playhead.dashboard.services import Services, get_services
 from playhead.evals.experiments.advice import format_signed_percentage
 from playhead.journal.folder import Drops
@@ -34,8 +37,9 @@ from playhead.render.experiment_text import (
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
-from playhead.schemas.runs import WHY_TAG
+from playhead.schemas.runs import WHY_TAG, Status
 from playhead.schemas.why import Evidence, Explanation
+from playhead.store.call_filters import OUTCOMES
 
 _WARN_OF_DROPS_FOR = timedelta(days=1)
 _MAX_QUIET_LAG_SECONDS = 15
@@ -50,6 +54,7 @@ def render_page(
         values,
         json_url=json_url,
         query=request.query_params,
+        links=getattr(request.state, "links", None),  # see `FigureScope`
         url_with=functools.partial(_current_url_with, request),
         base_urls=services.proxy.base_urls_for(request),
         has_token=bool(services.access.token),
@@ -91,18 +96,11 @@ def quote_segment(text: str) -> str:
     return quote(text, safe="", errors="replace")
 
 
-def _build_url(path: str, /, **parameters: object) -> str:
-    """Return a URL with those query parameters that are not empty."""
-    given = {name: value for name, value in parameters.items() if value}
-    query = urlencode(given, doseq=True, errors="replace")
-    return f"{path}?{query}" if query else path
-
-
 def _current_url_with(request: Request, path: str | None = None, **changes: object) -> str:
     """Return the request's URL with some parameters changed, and optionally another path. The cursor is reset."""
     query = request.query_params
     parameters = {name: list(filter(None, query.getlist(name))) for name in query}
-    return _build_url(path or quote(request.url.path), **(parameters | {"cursor": ""} | changes))
+    return build_url(path or quote(request.url.path), **(parameters | {"cursor": ""} | changes))
 
 
 def _capitalize_sentence(text: str) -> str:
@@ -154,8 +152,10 @@ _jinja.globals |= {
     "charts": charts,
     "evidence_to_show": _evidence_to_show,
     "markup": markup,
+    "STATUSES": get_args(Status),
+    "OUTCOMES": OUTCOMES,
     "WHY_TAG": WHY_TAG,
-    "url": _build_url,
+    "url": build_url,
     "UNKNOWN": formatting.UNKNOWN,
     "format_attempt": formatting.format_attempt,
     "format_cost": formatting.format_cost,
@@ -172,6 +172,7 @@ _jinja.globals |= {
     "has_routing_details": formatting.has_routing_details,
     "has_unusual_finish": formatting.has_unusual_finish,
     "is_only_a_score": is_only_a_score,
+    "mark_changed_words": mark_changed_words,
     "row_facts": formatting.row_facts,
     "run_facts": formatting.run_facts,
     "shorten": formatting.shorten,

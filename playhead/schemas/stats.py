@@ -6,9 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from playhead.schemas.messages import Tool
-from playhead.schemas.runs import Finding, KnownTotals, RunSummary
+from playhead.schemas.runs import Finding, KnownTotals, RunPage, RunSummary
 
 MAX_MALFORMED_RATE = 0.05  # a tool with a higher rate is flagged
+MAX_SERIES = 4  # how many groups one chart tells apart
+
+Origin = Literal["real", "experiment", "replay", "judge", "simulator"]
+"""Who made a run: an agent at its real work, or one of Playhead's features."""
 
 
 class PassRate(Struct, frozen=True):
@@ -220,7 +224,17 @@ class Group(Struct, frozen=True):
     figures: CallFigures
     """The figures over the whole window."""
     series: list[CallFigures | None]
-    """The figures for each slot, with null for a slot without calls. Empty except for the four largest groups."""
+    """The figures for each slot, with null for a slot without calls. Empty unless the group is among the first
+    four by calls, tokens, cost, error rate or latency."""
+
+
+class Spending(Struct, frozen=True):
+    """The model calls that one of Playhead's own features made. Responses from a tape are not among them."""
+
+    origin: Origin
+    """The feature."""
+    figures: CallFigures
+    """The figures over the whole window."""
 
 
 class Overview(Struct, frozen=True):
@@ -233,13 +247,15 @@ class Overview(Struct, frozen=True):
     splits: list[str]
     """The values that `by` can take."""
     statuses: dict[str, int]
-    """The number of runs with each status."""
+    """The number of runs with each status, among those that began in the window or made one of the calls."""
     total: Group
     """The figures for all calls."""
     groups: list[Group]
-    """The groups with the most calls, up to 50."""
+    """The groups that have a series, and then those with the most calls, up to 50 in all. The most calls come first."""
     shortened: bool
     """Whether there are more groups."""
+    other_spending: list[Spending] = []
+    """What experiments, replays, judges and simulators spent. It is not part of `total`."""
 
 
 class RecentChange(Struct, frozen=True):
@@ -315,7 +331,7 @@ class Reason(Struct, frozen=True):
 
 
 class RunTotals(Struct, frozen=True, kw_only=True):
-    """Figures for a group of real runs."""
+    """Figures for a group of runs."""
 
     runs: int
     """The number of runs."""
@@ -329,6 +345,14 @@ class RunTotals(Struct, frozen=True, kw_only=True):
     """When the first run began."""
     last_seen: datetime
     """When any of the runs was last active."""
+
+
+class RunList(RunPage, frozen=True):
+    """One page of the list of runs, with the figures of the whole list."""
+
+    total: RunTotals | None
+    """The figures of the matching runs on all pages. Null if no run matches, and for a search that has several pages,
+    because a search stops when its page is full."""
 
 
 class UserStats(RunTotals, frozen=True, kw_only=True):

@@ -8,14 +8,16 @@ SQL views.
 
 import copy
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Literal, Self, get_args
+from typing import Self, get_args
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG, WHY_TAG, RunSummary, Status
+from playhead.schemas.stats import Origin
+from playhead.store import verdicts
 from playhead.store.database import Database, Row, as_hex, to_microseconds
 from playhead.wire.providers.registry import embedding_apis
 
@@ -27,8 +29,15 @@ _MAX_PARAMETER_LENGTH = 100_000  # a server accepts 128 KB
 _MAX_FILTER_LENGTH = 2000
 _MAX_RUN_ID_LENGTH = 1000
 _TIME_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_AGE = re.compile(r"(\d+)([smhdw])")
 _CURSOR = re.compile(r"(?P<start>[0-9]{1,18})-(?P<id>(?:[0-9a-f]{2}){1,800})")
-_SCORE_TERMS = {"passed": "passed = true", "failed": "passed = false", "unscored": "passed IS NULL"}
+_SCORE_TERMS = {
+    "passed": "passed = true",
+    "failed": "passed = false",
+    "scored": "passed IS NOT NULL",
+    "unscored": "passed IS NULL",
+}
+_MATCHES = ("calls", "either")
 
 # SQL expressions
 
@@ -38,6 +47,12 @@ START = "toUnixTimestamp64Micro(ts)"
 IS_TRIAL = f"mapContains(tags, '{TRIAL_TAG}')"
 IS_JUDGE = f"mapContains(tags, '{JUDGE_TAG}')"
 IS_WHY_REPLAY = f"mapContains(tags, '{WHY_TAG}')"
+
+ORIGIN = f"""multiIf(
+    tags['{JUDGE_TAG}'] = 'simulator', 'simulator', {IS_JUDGE}, 'judge', replay_of != '', 'replay',
+    {IS_TRIAL}, 'experiment', 'real'
+)"""
+"""The `Origin` of a run or a call."""
 
 NOT_IN_A_JUDGES_RUN = f"run NOT IN (SELECT id FROM runs WHERE {IS_JUDGE})"
 """A condition on steps."""
@@ -51,6 +66,9 @@ MODEL_NAME = f"if({_REQUESTED_MODEL} != '' AND startsWith(model, {_REQUESTED_MOD
 A response often adds a date to the requested name, while an error has only the requested name. Both are counted under
 the requested name.
 """
+
+LAST_TARGET = "attempts[-1].1"
+"""Where the last attempt of a routed call went. It is empty for any other call."""
 
 # These two do in SQL what `RunSummary.as_of` does. The cause uses a subquery so that it parses only the summaries of
 # the runs that are waiting. An earlier release stored a cause even for a run that passed.
@@ -69,15 +87,15 @@ LIVE_RUNS_WITH_A_CAUSE = f"(SELECT * FROM {LIVE_RUNS} WHERE {CURRENT_CAUSE} != '
 
 _RUN_FIELDS = "(SELECT id AS run, tags AS run_tags, replay_of, user, session, passed FROM runs FINAL)"
 
-MODEL_CALLS = f"""(
+ALL_MODEL_CALLS = f"""(
     SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags, r.user AS user, r.session AS session,
-        r.passed AS passed
+        r.passed AS passed, r.replay_of AS replay_of
     FROM (
         SELECT run, ts, id, tags, api, model, requested_model, module, setup, status, error,
-            latency_ms, input_tokens, output_tokens, cost_usd, rule, attempts, step
+            latency_ms, input_tokens, output_tokens, cost_usd, policy, rule, attempts, step
         FROM steps FINAL WHERE (kind = 'model' OR model != '') AND (status IS NOT NULL OR error != '')
             AND NOT (error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))
-    ) AS s JOIN {_RUN_FIELDS} AS r USING run WHERE r.replay_of = ''
+    ) AS s JOIN {_RUN_FIELDS} AS r USING run
 )"""
 """The model calls that have ended, each with its run's user, session, `passed` and tags. Its own tags come first.
 
@@ -85,7 +103,7 @@ This includes billed plain HTTP calls, such as those for images. It leaves out t
 which say nothing about a model.
 """
 
-ROUTED_CALLS = f"(SELECT * FROM {MODEL_CALLS} WHERE rule != '')"
+MODEL_CALLS = f"(SELECT * FROM {ALL_MODEL_CALLS} WHERE replay_of = '')"
 
 VERSIONED_STEPS = f"""(
     SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags, r.user AS user, r.session AS session,
@@ -96,9 +114,9 @@ VERSIONED_STEPS = f"""(
 """The steps that have a prompt version, with the same fields of their runs as `MODEL_CALLS`. A step may repeat."""
 
 GATE_CHECKS = f"""(
-    SELECT e.ts AS ts, e.data AS data, r.run_tags AS tags, r.user AS user, r.session AS session
-    FROM (SELECT run, ts, data FROM events FINAL WHERE kind = 'check') AS e
-    LEFT JOIN {_RUN_FIELDS} AS r USING run WHERE r.replay_of = ''
+    SELECT e.run AS run, e.id AS id, e.ts AS ts, e.data AS data, r.run_tags AS tags, r.user AS user,
+        r.session AS session, r.replay_of AS replay_of
+    FROM (SELECT run, id, ts, data FROM events FINAL WHERE kind = 'check') AS e LEFT JOIN {_RUN_FIELDS} AS r USING run
 )"""
 
 
@@ -122,8 +140,18 @@ class Conditions:
     def __str__(self) -> str:
         return " AND ".join(self._terms) or "1"
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._terms
+
     def copy(self) -> Self:
         return copy.deepcopy(self)
+
+    def nested(self) -> "Conditions":
+        """Return empty conditions for a subquery. What they bind is added to these parameters."""
+        inner = Conditions()
+        inner.parameters = self.parameters
+        return inner
 
     def add(self, term: str) -> Self:
         self._terms.append(term)
@@ -137,6 +165,11 @@ class Conditions:
 
     def is_in(self, column: str, texts: Iterable[str]) -> Self:
         return self.add(f"{column} IN {self.bind_texts(texts)}")
+
+    def is_among(self, column: str, ids: Sequence[str]) -> Self:
+        """Like `is_in`, for more ids than fit in one parameter."""
+        terms = [f"{column} IN {self.bind_texts(batch)}" for batch in _split(ids, MAX_RUNS)]
+        return self.add(f"({' OR '.join(terms) or '0'})")
 
     def before(self, time: datetime, expression: str = START) -> Self:
         return self.add(f"{expression} < {self.bind_time(time)}")
@@ -191,12 +224,54 @@ class Conditions:
             terms.append(f"rule = {self.bind_text(route)}")
         if target:
             steps = "steps FINAL"  # an earlier row of a step may end with an attempt that was not its last
-            terms.append(f"attempts[-1].1 = {self.bind_text(target)}")
+            terms.append(f"{LAST_TARGET} = {self.bind_text(target)}")
         if version:
             terms.append(f"setup = {self.bind_text(version)}")
         if terms:
             self.add(f"id IN (SELECT run FROM {steps} WHERE {' AND '.join(terms)})")
         return self
+
+    def from_origin(self, wanted: "RunFilter") -> Self:
+        """Keep the runs or calls that a filter's `real`, `batches` and `origin` allow."""
+        if wanted.real:
+            self.add("replay_of = ''").only_real(wanted.tags)
+        if not wanted.batches:
+            self.add(f"NOT ({IS_TRIAL} OR {IS_JUDGE} OR {IS_WHY_REPLAY})")
+            self.add("NOT (replay_of != '' AND mapContains(tags, 'comparison'))")
+        if wanted.origin:
+            self.equals(ORIGIN, wanted.origin)
+        return self
+
+    def matching_calls(self, wanted: "RunFilter", target: str = LAST_TARGET) -> Self:
+        """Keep the model calls that match a filter by their own time, tags and fields. `target` is SQL."""
+        self.within(wanted).from_origin(wanted)
+        values = {
+            MODEL_NAME: wanted.model,
+            "module": wanted.module,
+            "rule": wanted.route,
+            target: wanted.target,
+            "setup": wanted.version,
+        }
+        for column, value in values.items():
+            if value:
+                self.equals(column, value)
+        for exclusion in wanted.without:
+            field, has_value, value = exclusion.partition("=")
+            column = target if field == "target" else self.call_field(field)
+            comparison = "!=" if has_value else "="
+            self.add(f"{column} {comparison} {self.bind_text(value)}")
+        return self
+
+    def call_field(self, name: str) -> str:
+        """Return an expression for a field by which model calls can be grouped: `model`, `module` or `tag:KEY`."""
+        match name.partition(":"):
+            case ("model", _, ""):
+                return f"toString({MODEL_NAME})"
+            case ("module", _, ""):
+                return "toString(module)"
+            case ("tag", _, key) if key:
+                return f"toString(tags[{self.bind_text(key)}])"
+        raise PlayheadError(f"a field must be model, module or tag:KEY, as in tag:release, and not '{name}'.")
 
     def match_tags(self, tags: Sequence[str]) -> str:
         """Return an expression that is true for the rows that have all these tags."""
@@ -245,6 +320,10 @@ class Scope:
     def is_everything(self) -> bool:
         return not (self.tags or self.since or self.until or self.user or self.session)
 
+    def scope(self) -> "Scope":
+        """Return only the shared filters of a filter that has more."""
+        return Scope(self.tags, self.since, until=self.until, user=self.user, session=self.session)
+
 
 EVERYTHING = Scope()
 
@@ -254,14 +333,15 @@ class RunFilter(Scope):
     """Which runs to list."""
 
     status: str = ""
+    """One status, or several with commas between them."""
     score: str = ""
-    """`passed`, `failed` or `unscored`."""
+    """`passed`, `failed`, `scored` or `unscored`."""
     q: str = ""
     """A phrase that the run must contain."""
     limit: int = 50
     cursor: str = ""
     cause: str = ""
-    """The signature of the run's cause."""
+    """The signature of the run's cause, or `any`."""
     attention: bool = False
     """Keep only the runs that need a person."""
     model: str = ""
@@ -279,46 +359,92 @@ class RunFilter(Scope):
     """Include trials, judges' runs and the replays of comparisons, proofs and fixes."""
     words: str = ""
     """Words that the run must contain, each in any place."""
+    origin: str = ""
+    match: str = ""
+    """With `calls`, one of the run's model calls must match the period, the tags and the filters on steps, in place of
+    the run itself. With `either`, one of the two is enough."""
+    without: Sequence[str] = ()
+    """Each is a field that a model call must lack, or FIELD=VALUE for a value that it must not have."""
+    evaluator: str = ""
+    """The name of an evaluator that has given the run a verdict."""
+    verdict: str = ""
+    """What must be true of that verdict: one of `verdicts.TERMS`."""
 
 
 def listed_runs(wanted: RunFilter) -> Conditions:
     """Validate a filter and return its conditions on `runs`. `q` and `words` are left to `search`."""
-    _check_run_filter(wanted)
-    where = Conditions().within(wanted)
-    where.with_step(wanted.model, wanted.module, wanted.route, wanted.target, wanted.version)
-    if wanted.score:
-        where.add(_SCORE_TERMS[wanted.score])
-    if wanted.status:
-        where.equals(CURRENT_STATUS, wanted.status)
-    if wanted.cause:
-        where.equals(CURRENT_CAUSE, wanted.cause)
-    if wanted.tool:
-        where.add(f"arrayExists(tool -> tool.1 = {where.bind_text(wanted.tool)}, tools)")
-    if wanted.replay_of:
-        where.equals("replay_of", wanted.replay_of[:_MAX_RUN_ID_LENGTH])
-    if wanted.real:
-        where.add("replay_of = ''").only_real(wanted.tags)
-    if wanted.attention:
-        where.add("attention != ''").only_real(wanted.tags)
-    if not wanted.batches:
-        where.add(f"NOT ({IS_TRIAL} OR {IS_JUDGE} OR {IS_WHY_REPLAY})")
-        where.add("NOT (replay_of != '' AND mapContains(tags, 'comparison'))")
+    check_run_filter(wanted)
+    if wanted.without and not wanted.match:
+        raise PlayheadError("`without` is about model calls. Add `match=calls`, or remove it.")
+    where = Conditions()
+    where.add(_match_run_or_calls(where, wanted)).from_origin(wanted)
+    add_run_outcome(where, wanted)
     if wanted.cursor:
         continue_from(where, wanted.cursor, "<")
     return where
 
 
-def _check_run_filter(wanted: RunFilter) -> None:
+def _match_run_or_calls(where: Conditions, wanted: RunFilter) -> str:
+    """Return the term for the filters that apply to a run or to its calls, as `match` says."""
+    run = where.nested().within(wanted)
+    run.with_step(wanted.model, wanted.module, wanted.route, wanted.target, wanted.version)
+    calls_may_differ = wanted.tags or wanted.since or wanted.until
+    if not wanted.match or (wanted.match == "either" and not calls_may_differ):
+        return str(run)
+    has_call = f"id IN (SELECT run FROM {ALL_MODEL_CALLS} WHERE {where.nested().matching_calls(wanted)})"
+    if wanted.match == "calls":
+        return has_call
+    return f"(({run}) OR {has_call})"
+
+
+def add_run_outcome(where: Conditions, wanted: RunFilter) -> None:
+    """Add the conditions that only a whole run can meet, such as its status and its score."""
+    if wanted.score:
+        where.add(_SCORE_TERMS[wanted.score])
+    if wanted.status:
+        where.is_in(f"toString({CURRENT_STATUS})", wanted.status.split(","))
+    if wanted.cause == "any":
+        where.add(f"{CURRENT_CAUSE} != ''")
+    elif wanted.cause:
+        where.equals(CURRENT_CAUSE, wanted.cause)
+    if wanted.tool:
+        where.add(f"arrayExists(tool -> tool.1 = {where.bind_text(wanted.tool)}, tools)")
+    if wanted.replay_of:
+        where.equals("replay_of", wanted.replay_of[:_MAX_RUN_ID_LENGTH])
+    if wanted.attention:
+        where.add("attention != ''").only_real(wanted.tags)
+    if wanted.evaluator:
+        verdict = where.nested().equals("name", wanted.evaluator).add(verdicts.TERMS[wanted.verdict or "any"])
+        _keep_finished(where, wanted.tags).add(f"id IN (SELECT run FROM {verdicts.PAIRED_VERDICTS} WHERE {verdict})")
+
+
+def check_run_filter(wanted: RunFilter) -> None:
+    """Raise PlayheadError if a filter has a value that is unknown or too long."""
     if not 1 <= wanted.limit <= MAX_RUNS:
         raise PlayheadError(f"limit must be from 1 to {MAX_RUNS}. To get more runs, pass `next` as the cursor.")
     step_filters = (wanted.model, wanted.tool, wanted.module, wanted.route, wanted.target, wanted.version)
-    check_length(wanted.tags, wanted.q, wanted.words, wanted.cause, *step_filters)
+    texts = (wanted.q, wanted.words, wanted.cause, wanted.status, wanted.evaluator)
+    check_length([*wanted.tags, *wanted.without], *texts, *step_filters)
     if wanted.score and wanted.score not in _SCORE_TERMS:
-        raise PlayheadError(f"runs cannot be filtered by the score '{wanted.score}'. Use passed, failed or unscored.")
-    if wanted.status and wanted.status not in get_args(Status):
-        raise PlayheadError(f"'{wanted.status}' is not a status. Use one of {', '.join(get_args(Status))}.")
+        raise PlayheadError(
+            f"runs cannot be filtered by the score '{wanted.score}'. Use passed, failed or unscored, "
+            "or scored for the first two."
+        )
+    for status in wanted.status.split(","):
+        check_choice("a status", status, get_args(Status))
+    check_choice("an origin", wanted.origin, get_args(Origin))
+    check_choice("a value for `match`", wanted.match, _MATCHES)
+    check_choice("a kind of verdict", wanted.verdict, verdicts.TERMS)
+    if wanted.verdict and not wanted.evaluator:
+        raise PlayheadError("`verdict` is about one evaluator. Name it with `evaluator`.")
     if len(wanted.words.split()) > MAX_WORDS:
         raise PlayheadError(f"`words` takes at most {MAX_WORDS} words. Use fewer, or use `q` to search for a phrase.")
+
+
+def check_choice(what: str, value: str, choices: Collection[str]) -> None:
+    """Raise PlayheadError if a value is given, and is not one of the choices."""
+    if value and value not in choices:
+        raise PlayheadError(f"'{value[:100]}' is not {what}. Use one of {', '.join(choices)}.")
 
 
 def format_cursor(last_run: RunSummary) -> str:
@@ -326,14 +452,14 @@ def format_cursor(last_run: RunSummary) -> str:
     return f"{to_microseconds(last_run.started_at)}-{as_hex(last_run.id)}"
 
 
-def continue_from(where: Conditions, cursor: str, comparison: Literal["<", ">"]) -> None:
-    """Keep the runs that are older (`<`) or newer (`>`) than a cursor's."""
+def continue_from(where: Conditions, cursor: str, comparison: str, order: str = f"{START}, id") -> None:
+    """Keep the rows that sort before or after a cursor's. `comparison` and `order`, a number and an id, are SQL."""
     match = _CURSOR.fullmatch(cursor)
     if not match:
         raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier response unchanged.")
     start = where.bind(int(match["start"]), "Int64")
     run_id = where.bind(match["id"], "String")
-    where.add(f"({START}, id) {comparison} ({start}, unhex({run_id}))")
+    where.add(f"({order}) {comparison} ({start}, unhex({run_id}))")
 
 
 def finished_runs(wanted: RunFilter) -> Conditions:
@@ -341,7 +467,11 @@ def finished_runs(wanted: RunFilter) -> Conditions:
 
     Replays and judges' runs are always left out, and trials unless a tag asks for them.
     """
-    where = listed_runs(wanted).only_real(wanted.tags).add(f"NOT {IS_JUDGE}")
+    return _keep_finished(listed_runs(wanted), wanted.tags)
+
+
+def _keep_finished(where: Conditions, tags: Sequence[str]) -> Conditions:
+    where.only_real(tags).add(f"NOT {IS_JUDGE}")
     return where.add(
         f"replay_of = '' AND {CURRENT_STATUS} != 'running' AND JSONExtractUInt(summary, 'model_calls') > 0"
     )
@@ -379,16 +509,6 @@ def real_traffic(scope: Scope) -> Conditions:
     return Conditions().within(scope).only_real(scope.tags)
 
 
-def real_calls(scope: Scope, model: str, module: str) -> Conditions:
-    """Narrow `real_traffic` to the calls of one model and one module. An empty value matches any."""
-    where = real_traffic(scope)
-    if model:
-        where.equals(MODEL_NAME, model)
-    if module:
-        where.equals("module", module)
-    return where
-
-
 def check_length(tags: Sequence[str], *texts: str) -> None:
     """Raise PlayheadError if a user's filter is too long to fit in a query."""
     tags_length = sum(len(tag) + 20 for tag in tags)  # each tag also adds terms
@@ -398,10 +518,15 @@ def check_length(tags: Sequence[str], *texts: str) -> None:
         )
 
 
+def is_age(text: str) -> bool:
+    """Return whether a time is given as an age such as `12h`, and therefore moves with the clock."""
+    return bool(_AGE.fullmatch(text))
+
+
 def parse_time(text: str) -> datetime:
     """Parse an age such as `12h`, or an ISO 8601 time, which is in UTC unless it names a zone."""
     try:
-        if age := re.fullmatch(r"(\d+)([smhdw])", text):
+        if age := _AGE.fullmatch(text):
             amount, unit = age.groups()
             return now() - timedelta(**{_TIME_UNITS[unit]: int(amount)})
         # In a URL, the + of a zone such as +02:00 is decoded as a space.

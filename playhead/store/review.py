@@ -1,8 +1,4 @@
-"""Finds the runs that a person should review, and measures how often each evaluator agrees with people.
-
-An evaluator's verdict on a run is compared with a person's verdict of the same name. If there is none, it is compared
-with the person's unnamed verdict, which is what the review page gives.
-"""
+"""Finds the runs that a person should review, and measures how often each evaluator agrees with people."""
 
 from typing import Literal
 
@@ -11,16 +7,15 @@ from msgspec import Struct
 from playhead.analysis.statistics import wilson_interval
 from playhead.store import filters
 from playhead.store.database import Database
-from playhead.store.filters import Conditions, RunFilter
+from playhead.store.filters import RunFilter
+from playhead.store.verdicts import EVALUATORS_VERDICT, PAIRED_VERDICTS, PERSONS_VERDICT, TERMS
 
 Queue = Literal["open", "judged"]
 
 _MAX_DISAGREEMENTS = 50
 
-_PERSONS_VERDICT = "source = 'person' AND step IS NULL AND ok IS NOT NULL"
-_EVALUATORS_VERDICT = "source = 'evaluator' AND ok IS NOT NULL"
-_IS_REVIEWED = f"id IN (SELECT run FROM scores_view WHERE {_PERSONS_VERDICT})"
-_IS_JUDGED = f"id IN (SELECT run FROM scores_view WHERE {_EVALUATORS_VERDICT})"
+_IS_REVIEWED = f"id IN (SELECT run FROM scores_view WHERE {PERSONS_VERDICT})"
+_IS_JUDGED = f"id IN (SELECT run FROM scores_view WHERE {EVALUATORS_VERDICT})"
 _HAS_UNSURE_JUDGE = "id IN (SELECT run FROM scores_view WHERE source = 'evaluator' AND unsure)"
 
 
@@ -94,12 +89,12 @@ def find_run_to_review(database: Database, wanted: RunFilter, queue: Queue, posi
 def measure_agreement(database: Database, wanted: RunFilter) -> list[EvaluatorAgreement]:
     """Compare each evaluator's verdicts on the matching runs with people's."""
     where = filters.finished_runs(wanted)
+    counts = ", ".join(f"countIf({term})" for term in TERMS.values())
     sql = f"""
         SELECT
-            name, count(), countIf(unsure), countIf(persons_ok IS NOT NULL), countIf(ok = persons_ok),
-            countIf(ok AND NOT persons_ok), countIf(NOT ok AND persons_ok),
+            name, {counts},
             arraySlice(arrayReverseSort(groupArrayIf((scored_at, run, ok), ok != persons_ok)), 1, {_MAX_DISAGREEMENTS})
-        FROM ({_paired_verdicts(where)}) GROUP BY name ORDER BY name
+        FROM {PAIRED_VERDICTS} WHERE run IN (SELECT id FROM runs FINAL WHERE {where}) GROUP BY name ORDER BY name
     """
     agreements = []
     for name, scored, unsure, compared, agreed, false_passes, false_failures, differing in database.query(
@@ -124,20 +119,3 @@ def measure_agreement(database: Database, wanted: RunFilter) -> list[EvaluatorAg
         )
         agreements.append(agreement)
     return agreements
-
-
-def _paired_verdicts(where: Conditions) -> str:
-    """Return a query for each evaluator's verdict, with the person's verdict that it is compared with, if any."""
-    return f"""
-        SELECT
-            judged.run AS run, judged.name AS name, assumeNotNull(judged.ok) AS ok, judged.unsure AS unsure,
-            judged.scored_at AS scored_at,
-            coalesce(people.verdicts[judged.name], people.verdicts['default']) AS persons_ok
-        FROM (
-            SELECT * FROM scores_view WHERE {_EVALUATORS_VERDICT} AND run IN (SELECT id FROM runs FINAL WHERE {where})
-        ) AS judged
-        LEFT JOIN (
-            SELECT run, CAST(groupArray((name, ok)), 'Map(String, Nullable(Bool))') AS verdicts
-            FROM scores_view WHERE {_PERSONS_VERDICT} GROUP BY run
-        ) AS people ON judged.run = people.run
-    """

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import RunPage, RunSummary
+from playhead.schemas.stats import RunList
 from playhead.store import filters
 from playhead.store.database import Database
 from playhead.store.filters import (
@@ -27,6 +29,7 @@ from playhead.store.filters import (
 )
 from playhead.store.read import no_such_run
 from playhead.store.search import SearchResult, find_newest_runs, search_runs
+from playhead.store.stats import RUN_TOTALS, parse_run_totals
 
 _NO_LIMIT = 2**31
 _MAX_CHOICES = 100
@@ -49,6 +52,19 @@ def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> t
     return load_page(database, result.ids, wanted.limit), result.searched_back_to
 
 
+def add_total(database: Database, wanted: RunFilter, page: RunPage, is_cut_short: bool = False) -> RunList:
+    """Add the figures of a whole list to one of its pages. `is_cut_short` says that a search gave up."""
+    if not search_texts(wanted):
+        where = filters.listed_runs(replace(wanted, cursor=""))
+    elif page.next or wanted.cursor or is_cut_short:
+        return RunList(page.runs, page.next, None)
+    else:
+        where = Conditions().is_among("id", [run.id for run in page.runs])
+    [row] = database.query(f"SELECT {RUN_TOTALS} FROM runs FINAL WHERE {where}", where.parameters)
+    total = parse_run_totals(row)
+    return RunList(page.runs, page.next, total if total.runs else None)
+
+
 def load_page(database: Database, run_ids: Sequence[str], limit: int) -> RunPage:
     """Return a page with the first `limit` of these runs. One more id shows that there is a next page."""
     page_ids = run_ids[:limit]
@@ -67,14 +83,18 @@ def find_finished_runs(database: Database, wanted: RunFilter, limit: int | None)
     return _find_ids(database, wanted, filters.finished_runs(wanted), limit, math.inf).ids
 
 
-def find_matching_runs(database: Database, wanted: RunFilter, where: Conditions) -> list[str]:
-    """Return the ids of all runs that meet these conditions and contain the filter's texts, newest first."""
-    return _find_ids(database, wanted, where, _NO_LIMIT, math.inf).ids
+def find_matching_runs(database: Database, wanted: RunFilter, where: Conditions, limit: int = _NO_LIMIT) -> list[str]:
+    """Return the ids of the runs that meet these conditions and contain the filter's texts, newest first."""
+    return _find_ids(database, wanted, where, limit, math.inf).ids
+
+
+def search_texts(wanted: RunFilter) -> list[str]:
+    """Return the phrase and the words that a filter searches for."""
+    return [text for text in (wanted.q.strip(), *wanted.words.split()) if text]
 
 
 def _find_ids(database: Database, wanted: RunFilter, where: Conditions, limit: int, seconds: float) -> SearchResult:
-    texts = [text for text in (wanted.q.strip(), *wanted.words.split()) if text]
-    if texts:
+    if texts := search_texts(wanted):
         return search_runs(database, texts, where, limit, seconds)
     return SearchResult(find_newest_runs(database, where, limit))
 

@@ -20,22 +20,36 @@ from playhead.schemas.stats import (
     Reason,
     RouteStats,
     RunStats,
+    RunTotals,
     Stats,
     TargetStats,
     ToolStats,
 )
 from playhead.store import filters
+from playhead.store.call_filters import (
+    ATTEMPTS,
+    CHECK_OUTCOMES,
+    GATE_NAME,
+    MODEL_OUTCOMES,
+    ROUTE_REASON,
+    RULED_OUT,
+    TOOL_OUTCOMES,
+    without_numbers,
+)
 from playhead.store.database import Database, Row, from_microseconds
 from playhead.store.filters import (
+    ALL_MODEL_CALLS,
     CURRENT_STATUS,
     GATE_CHECKS,
     IS_EMBEDDING,
+    LAST_TARGET,
     LIVE_RUNS,
     LIVE_RUNS_WITH_A_CAUSE,
     MODEL_CALLS,
     MODEL_NAME,
-    ROUTED_CALLS,
+    START,
     Conditions,
+    RunFilter,
     Scope,
 )
 from playhead.store.read import get_version_texts
@@ -45,29 +59,12 @@ _Number = TypeVar("_Number", int, float)
 MAX_ROWS = 1000
 _MAX_REASONS_PER_ROUTE = 12
 
-# One row for each attempt of a routed call. Only the last attempt is known to be billed, so the others get the error
-# status 599, which keeps the call's tokens and cost from being counted for them. They did not shape the run's
-# answers, so its verdict does not count for them either.
-_ATTEMPTS = f"""(
-    SELECT run, ts, tags, user, session, api, rule, input_tokens, output_tokens, cost_usd, attempt.1 AS target,
-        attempt.3 AS error, attempt.4 AS latency_ms, if(place = length(attempts), call_status, 599) AS status,
-        if(place = length(attempts), run_passed, NULL) AS passed
-    FROM (
-        SELECT * EXCEPT (status, error, latency_ms, passed), status AS call_status, passed AS run_passed
-        FROM {ROUTED_CALLS}
-    )
-    ARRAY JOIN attempts AS attempt, arrayEnumerate(attempts) AS place
-)"""
 _CHOSEN_TARGETS = f"""(
-    SELECT run, ts, id, tags, user, session, rule, JSONExtractString(step, 'route', 'reason') AS reason,
-        if(empty(attempts), '', attempts[-1].1) AS target
-    FROM {ROUTED_CALLS}
+    SELECT *, {ROUTE_REASON} AS reason, {LAST_TARGET} AS target FROM {ALL_MODEL_CALLS} WHERE rule != ''
 )"""
 _RULED_OUT_TARGETS = f"""(
-    SELECT run, ts, id, tags, user, session, rule, JSONExtractString(candidate, 'reason') AS reason,
-        JSONExtractString(candidate, 'target') AS target
-    FROM {ROUTED_CALLS} ARRAY JOIN JSONExtractArrayRaw(step, 'route', 'candidates') AS candidate
-    WHERE NOT JSONExtractBool(candidate, 'eligible')
+    SELECT *, candidate.1 AS target, candidate.2 AS reason FROM {ALL_MODEL_CALLS} ARRAY JOIN {RULED_OUT} AS candidate
+    WHERE rule != ''
 )"""
 
 
@@ -106,6 +103,11 @@ def get_stats(database: Database, wanted: StatsFilter) -> Stats:
     )
 
 
+def _real_rows(scope: Scope) -> Conditions:
+    """Select what the lists of runs and calls have for this scope with `real`."""
+    return Conditions().matching_calls(RunFilter(**vars(scope.scope()), real=True))
+
+
 class _StatsQueries:
     """Runs the query for each list of `Stats`, all with the same filter."""
 
@@ -113,7 +115,7 @@ class _StatsQueries:
         self.shortened: list[str] = []
         self._database = database
         self._wanted = wanted
-        self._where = filters.real_traffic(wanted)
+        self._where = _real_rows(wanted)
         key = self._where.bind_text(wanted.by)
         self._tag_value = f"if({key} != '' AND mapContains(tags, {key}), tags[{key}], NULL)"
 
@@ -136,12 +138,12 @@ class _StatsQueries:
         return causes
 
     def tools(self) -> list[ToolStats]:
-        columns = "tool.1, sum(tool.2), sum(tool.3), sum(tool.4), sum(tool.5), sum(tool.6)"
+        columns = "tool.1, " + ", ".join(f"sum({count})" for count in TOOL_OUTCOMES.values())
         source = f"{LIVE_RUNS} ARRAY JOIN tools AS tool"
         return [_parse_tool_stats(row) for row in self._query("tools", columns, source, ["tool.1"], "sum(tool.2)")]
 
     def gates(self) -> list[GateStats]:
-        columns = "JSONExtractString(data, 'name') AS name, count(), countIf(JSONExtractBool(data, 'ok'))"
+        columns = f"{GATE_NAME} AS name, count(), countIf({CHECK_OUTCOMES['passed']})"
         return [
             GateStats(tag, name.decode(), checks, passed, _divide(passed, checks))
             for tag, name, checks, passed in self._query("gates", columns, GATE_CHECKS, ["name"])
@@ -170,16 +172,17 @@ class _StatsQueries:
         ]
 
     def routes(self) -> list[RouteStats]:
-        columns = f"rule, countIf(length(attempts) > 1), countIf(attempts[1].1 != attempts[-1].1), {FIGURES}"
+        columns = f"rule, countIf({MODEL_OUTCOMES['retried']}), countIf({MODEL_OUTCOMES['fallback']}), {FIGURES}"
+        source = f"(SELECT * FROM {MODEL_CALLS} WHERE rule != '')"
         return [
             RouteStats(
                 **asdict(parse_figures(figures, tag)), route=route.decode(), retried=retried, fallbacks=fallbacks
             )
-            for tag, route, retried, fallbacks, *figures in self._query("routes", columns, ROUTED_CALLS, ["rule"])
+            for tag, route, retried, fallbacks, *figures in self._query("routes", columns, source, ["rule"])
         ]
 
     def targets(self) -> list[TargetStats]:
-        rows = self._query("targets", f"rule, target, {FIGURES}", _ATTEMPTS, ["rule", "target"])
+        rows = self._query("targets", f"rule, target, {FIGURES}", ATTEMPTS, ["rule", "target"])
         return [
             TargetStats(**asdict(parse_figures(figures, tag)), route=route.decode(), target=target.decode())
             for tag, route, target, *figures in rows
@@ -248,17 +251,45 @@ def parse_pass_rate(counts: Sequence[int]) -> PassRate:
     return PassRate(passed, scored, _divide(passed, scored))
 
 
+# The figures of a group of runs
+
+RUN_TOTALS = f"""
+    count() AS run_count,
+    countIf(cost_usd IS NULL),
+    sum(known_input_tokens),
+    sum(known_output_tokens),
+    round(sum(known_cost_usd), 12) AS known_cost,
+    {PASS_RATE_OF_RUNS} AS pass_counts,
+    min({START}),
+    max({START} + toInt64(duration_ms * 1000)) AS last_seen
+"""
+"""The SQL columns that `parse_run_totals` reads."""
+
+
+def parse_run_totals(row: Row) -> RunTotals:
+    """Build the figures of a group of runs from the values of `RUN_TOTALS`."""
+    runs, runs_without_cost, input_tokens, output_tokens, known_cost, pass_counts, first_seen, last_seen = row
+    return RunTotals(
+        runs=runs,
+        cost_usd=None if runs_without_cost else known_cost,
+        at_least=KnownTotals(input_tokens, output_tokens, known_cost),
+        pass_rate=parse_pass_rate(pass_counts),
+        first_seen=from_microseconds(first_seen),
+        last_seen=from_microseconds(last_seen),
+    )
+
+
 # The figures of a group of model calls
 
-_ABANDONED_ERRORS = "('abandoned', 'limit', 'stopped')"
 _IS_BILLED = "ifNull(status, 0) < 300"  # as in `Step.is_billed`
+MEDIAN_LATENCY = f"quantileExactLowIf(0.5)(latency_ms, {MODEL_OUTCOMES['ok']})"
 
 FIGURES = f"""
     count(),
-    countIf(error != '' AND error NOT IN {_ABANDONED_ERRORS}),
-    countIf(error IN {_ABANDONED_ERRORS}),
-    quantileExactLowIf(0.5)(latency_ms, error = ''),
-    quantilesExactIf(0.95, 0.99)(assumeNotNull(latency_ms), error = '' AND latency_ms IS NOT NULL),
+    countIf({MODEL_OUTCOMES["error"]}),
+    countIf({MODEL_OUTCOMES["abandoned"]}),
+    {MEDIAN_LATENCY},
+    quantilesExactIf(0.95, 0.99)(assumeNotNull(latency_ms), {MODEL_OUTCOMES["ok"]} AND latency_ms IS NOT NULL),
     countIf({_IS_BILLED}),
     countIf({_IS_BILLED} AND input_tokens IS NOT NULL),
     sumIf(ifNull(input_tokens, 0), {_IS_BILLED}),
@@ -328,19 +359,25 @@ def parse_figures(row: Row, tag: str | None = None) -> CallFigures:
 
 def get_choice_reasons(database: Database, scope: Scope) -> list[Reason]:
     """Return each route's most common reasons for sending calls where it did."""
-    return _count_reasons(database, _CHOSEN_TARGETS, filters.real_traffic(scope))
+    return _count_reasons(database, _CHOSEN_TARGETS, _real_rows(scope))
 
 
 def get_exclusion_reasons(database: Database, scope: Scope) -> list[Reason]:
     """Return each route's most common reasons for ruling out a candidate."""
-    return _count_reasons(database, _RULED_OUT_TARGETS, filters.real_traffic(scope))
+    return _count_reasons(database, _RULED_OUT_TARGETS, _real_rows(scope))
+
+
+def count_calls_by_policy(database: Database, scope: Scope) -> dict[str, int]:
+    """Return how many of the real model calls each routing policy decided."""
+    where = _real_rows(scope).add("policy != ''")
+    sql = f"SELECT policy, count() FROM {ALL_MODEL_CALLS} WHERE {where} GROUP BY policy"
+    return {policy.decode(): calls for policy, calls in database.query(sql, where.parameters)}
 
 
 def _count_reasons(database: Database, source: str, where: Conditions) -> list[Reason]:
-    reason_without_numbers = "replaceRegexpAll(reason, '[0-9][0-9.,]*', '')"
     rows = database.query(
         "SELECT rule, target, argMax(reason, ts), count() AS calls, argMax(run, (ts, id)), argMax(id, (ts, id)) "
-        f"FROM {source} WHERE {where} GROUP BY rule, target, {reason_without_numbers} "
+        f"FROM {source} WHERE {where} GROUP BY rule, target, {without_numbers('reason')} "
         f"ORDER BY rule, calls DESC, target LIMIT {_MAX_REASONS_PER_ROUTE} BY rule",
         where.parameters,
     )

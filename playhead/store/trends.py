@@ -8,20 +8,30 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import RunPage
-from playhead.schemas.stats import CallFigures, Failure, Failures, Group, Overview, RecentChange, Window
+from playhead.schemas.stats import (
+    MAX_SERIES,
+    CallFigures,
+    Failure,
+    Failures,
+    Group,
+    Overview,
+    RecentChange,
+    Spending,
+    Window,
+)
 from playhead.store import filters
+from playhead.store.call_filters import MODEL_OUTCOMES, SORT_KEYS, CallFilter, listed_calls
 from playhead.store.database import Database, Row, from_microseconds, to_microseconds
 from playhead.store.filters import (
+    ALL_MODEL_CALLS,
     CURRENT_CAUSE,
     CURRENT_STATUS,
     EVERYTHING,
     LIVE_RUNS,
-    MODEL_CALLS,
-    MODEL_NAME,
     NOT_IN_A_JUDGES_RUN,
+    ORIGIN,
     REAL_RUNS,
     START,
     Conditions,
@@ -31,14 +41,20 @@ from playhead.store.filters import (
 )
 from playhead.store.read import list_policies
 from playhead.store.runs import get_summaries, list_runs
-from playhead.store.stats import FIGURES, parse_figures
+from playhead.store.stats import FIGURES, MEDIAN_LATENCY, parse_figures
 from playhead.store.versions import MAX_VERSIONS, list_versions
 
 # The overview
 
 _MAX_OVERVIEW_SLOTS = 48
 _MAX_GROUPS = 50
-_MAX_GROUPS_WITH_SERIES = 4
+_CHART_MEASURES = (
+    "count()",
+    f"sum({SORT_KEYS['tokens']})",
+    "sum(ifNull(cost_usd, 0))",
+    f"avg({MODEL_OUTCOMES['error']})",
+    MEDIAN_LATENCY,
+)
 
 
 @dataclass(frozen=True)
@@ -49,36 +65,42 @@ class OverviewFilter(Scope):
     module: str = ""
     by: str = "model"
 
+    def calls(self) -> CallFilter:
+        """Return the filter of the list of calls that has the same calls."""
+        return CallFilter(**vars(self.scope()), model=self.model, module=self.module, real=True)
+
 
 def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
     """Compute traffic, errors, latency, tokens and cost over time, in total and for each model, module or tag value."""
     filters.check_length(wanted.tags, wanted.model, wanted.module, wanted.by)
-    where = filters.real_calls(wanted, wanted.model, wanted.module)
-    name = _sql_group_name(wanted.by, where)
-    window, _ = _choose_window(database, MODEL_CALLS, where, _MAX_OVERVIEW_SLOTS)
+    where = listed_calls(wanted.calls())
+    name = where.call_field(wanted.by)
+    window, _ = _choose_window(database, ALL_MODEL_CALLS, where, _MAX_OVERVIEW_SLOTS)
     slot = _sql_slot(window)
 
     def query(columns: str, rest: str = "", where: Conditions = where) -> Sequence[Row]:
-        return database.query(f"SELECT {columns} FROM {MODEL_CALLS} WHERE {where} {rest}", where.parameters)
+        return database.query(f"SELECT {columns} FROM {ALL_MODEL_CALLS} WHERE {where} {rest}", where.parameters)
 
     [total_row] = query(FIGURES)
     total_slots = query(f"{slot} AS slot, {FIGURES}", "GROUP BY slot")
     total = Group(None, parse_figures(total_row), _build_series(window, total_slots))
 
     group_rows = query(
-        f"{name} AS name, {FIGURES}", f"GROUP BY name ORDER BY count() DESC, name LIMIT {_MAX_GROUPS + 1}"
+        f"{name} AS name, {_sql_is_charted()} AS is_charted, {FIGURES}",
+        f"GROUP BY name ORDER BY is_charted DESC, count() DESC, name LIMIT {_MAX_GROUPS + 1}",
     )
-    largest_groups = where.copy().is_in("name", [row[0].decode() for row in group_rows[:_MAX_GROUPS_WITH_SERIES]])
+    charted_groups = where.copy().is_in("name", [row[0].decode() for row in group_rows if row[1]])
     slots_by_group = defaultdict[bytes, list[Row]](list)
-    for group_name, *row in query(f"{name} AS name, {slot} AS slot, {FIGURES}", "GROUP BY name, slot", largest_groups):
+    for group_name, *row in query(f"{name} AS name, {slot} AS slot, {FIGURES}", "GROUP BY name, slot", charted_groups):
         slots_by_group[group_name].append(row)
 
     groups = []
-    for rank, (group_name, *figures) in enumerate(group_rows[:_MAX_GROUPS]):
+    for group_name, is_charted, *figures in group_rows[:_MAX_GROUPS]:
         series = []
-        if rank < _MAX_GROUPS_WITH_SERIES:
+        if is_charted:
             series = _build_series(window, slots_by_group[group_name])
         groups.append(Group(group_name.decode() or None, parse_figures(figures), series))
+    groups.sort(key=lambda group: group.figures.calls, reverse=True)
 
     return Overview(
         window=window,
@@ -88,19 +110,24 @@ def get_overview(database: Database, wanted: OverviewFilter) -> Overview:
         total=total,
         groups=groups,
         shortened=len(group_rows) > _MAX_GROUPS,
+        other_spending=_sum_other_spending(database, wanted),
     )
 
 
-def _sql_group_name(by: str, where: Conditions) -> str:
-    """Return the SQL for the name of a call's group. A tag's key is bound in `where`."""
-    match by.partition(":"):
-        case ("model", _, ""):
-            return f"toString({MODEL_NAME})"
-        case ("module", _, ""):
-            return "toString(module)"
-        case ("tag", _, key) if key:
-            return f"toString(tags[{where.bind_text(key)}])"
-    raise PlayheadError("`by` must be model, module or tag:KEY, as in tag:release.")
+def _sql_is_charted() -> str:
+    """Return the SQL for whether a group is among the largest by what any of the charts measures."""
+    ranks = [f"row_number() OVER (ORDER BY {measure} DESC, count() DESC, name)" for measure in _CHART_MEASURES]
+    return f"least({', '.join(ranks)}) <= {MAX_SERIES}"
+
+
+def _sum_other_spending(database: Database, wanted: OverviewFilter) -> list[Spending]:
+    """Sum the calls that the overview's total leaves out, for each feature that made some."""
+    where = listed_calls(dataclasses.replace(wanted.calls(), real=False, live=True))
+    where.add(f"NOT (replay_of = '' AND {where.nested().only_real(wanted.tags)})")
+    where.add(f"run IN (SELECT id FROM runs WHERE {ORIGIN} != 'real')")  # so that the real runs' steps are not read
+    sql = f"SELECT {ORIGIN} AS origin, {FIGURES} FROM {ALL_MODEL_CALLS} WHERE {where} GROUP BY origin ORDER BY origin"
+    rows = database.query(sql, where.parameters)
+    return [Spending(origin.decode(), parse_figures(figures)) for origin, *figures in rows]
 
 
 def _build_series(window: Window, rows: Sequence[Row]) -> list[CallFigures | None]:
@@ -124,10 +151,9 @@ def _list_splits(database: Database, wanted: OverviewFilter) -> list[str]:
 
 
 def _count_statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:
-    where = filters.real_traffic(wanted).with_step(wanted.model, wanted.module)
+    where = filters.listed_runs(dataclasses.replace(wanted.calls(), match="either"))
     rows = database.query(
-        f"SELECT toString({CURRENT_STATUS}) AS name, count() FROM {LIVE_RUNS} WHERE {where} "
-        "GROUP BY name ORDER BY name",
+        f"SELECT toString({CURRENT_STATUS}) AS name, count() FROM runs FINAL WHERE {where} GROUP BY name ORDER BY name",
         where.parameters,
     )
     return {status.decode(): count for status, count in rows}

@@ -7,26 +7,16 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import KnownTotals, RunPage
-from playhead.schemas.stats import RunTotals, SessionPage, SessionStats, UserPage, UserStats
+from playhead.schemas.runs import RunPage
+from playhead.schemas.stats import SessionPage, SessionStats, UserPage, UserStats
 from playhead.store import filters
-from playhead.store.database import Database, Row, from_microseconds
-from playhead.store.filters import LIVE_RUNS, START, RunFilter, Scope
+from playhead.store.database import Database, Row
+from playhead.store.filters import LIVE_RUNS, RunFilter, Scope
 from playhead.store.runs import get_summaries, load_page
-from playhead.store.stats import MAX_ROWS, PASS_RATE_OF_RUNS, parse_pass_rate
+from playhead.store.stats import MAX_ROWS, RUN_TOTALS, parse_run_totals
 
 _MAX_USERS_PER_SESSION = 20
 
-_TOTALS = f"""
-    count() AS run_count,
-    countIf(cost_usd IS NULL),
-    sum(known_input_tokens),
-    sum(known_output_tokens),
-    round(sum(known_cost_usd), 12) AS known_cost,
-    {PASS_RATE_OF_RUNS} AS pass_counts,
-    min({START}),
-    max({START} + toInt64(duration_ms * 1000)) AS last_seen
-"""
 _ORDERS = {
     "last_seen": "last_seen DESC",
     "runs": "run_count DESC",
@@ -58,7 +48,7 @@ def list_users(database: Database, wanted: GroupFilter) -> UserPage:
     """Return one page of users. Runs without a user are left out."""
     page = _query_groups(database, "user", "uniqExactIf(session, session != '')", wanted)
     users = [
-        UserStats(**asdict(_parse_totals(totals)), user=user.decode(), sessions=sessions)
+        UserStats(**asdict(parse_run_totals(totals)), user=user.decode(), sessions=sessions)
         for user, sessions, *totals in page.rows
     ]
     return UserPage(users, page.next)
@@ -72,7 +62,7 @@ def list_sessions(database: Database, wanted: GroupFilter) -> SessionPage:
     titles = {run.id: run.title for run in first_runs}
     sessions = [
         SessionStats(
-            **asdict(_parse_totals(totals)),
+            **asdict(parse_run_totals(totals)),
             session=session.decode(),
             users=[user.decode() for user in users],
             title=titles.get(first_run.decode(), ""),
@@ -96,12 +86,12 @@ def list_session_runs(database: Database, session: str, user: str = "", limit: i
 
 
 def _query_groups(database: Database, key: str, columns: str, wanted: GroupFilter) -> _GroupPage:
-    """Group runs by a column. Each row has that column's value, then `columns`, and then `_TOTALS`."""
+    """Group runs by a column. Each row has that column's value, then `columns`, and then `RUN_TOTALS`."""
     _check_filter(wanted)
     offset = int(wanted.cursor or 0)
     where = filters.real_traffic(wanted).add(f"{key} != ''")
     rows = database.query(
-        f"SELECT {key} AS name, {columns}, {_TOTALS} FROM {LIVE_RUNS} WHERE {where} "
+        f"SELECT {key} AS name, {columns}, {RUN_TOTALS} FROM {LIVE_RUNS} WHERE {where} "
         f"GROUP BY name ORDER BY {_ORDERS[wanted.sort]}, name LIMIT {wanted.limit + 1} OFFSET {offset}",
         where.parameters,
     )
@@ -118,16 +108,3 @@ def _check_filter(wanted: GroupFilter) -> None:
         raise PlayheadError(f"cannot sort by '{wanted.sort}'. Use one of {', '.join(SORTS)}.")
     if not re.fullmatch(r"[0-9]{0,12}", wanted.cursor):
         raise PlayheadError("that cursor is not valid. Pass the `next` of an earlier response unchanged.")
-
-
-def _parse_totals(row: Row) -> RunTotals:
-    """Build the figures of a group of runs from the values of `_TOTALS`."""
-    runs, runs_without_cost, input_tokens, output_tokens, known_cost, pass_counts, first_seen, last_seen = row
-    return RunTotals(
-        runs=runs,
-        cost_usd=None if runs_without_cost else known_cost,
-        at_least=KnownTotals(input_tokens, output_tokens, known_cost),
-        pass_rate=parse_pass_rate(pass_counts),
-        first_seen=from_microseconds(first_seen),
-        last_seen=from_microseconds(last_seen),
-    )

@@ -55,6 +55,7 @@ class ToolCalls:
 
     def __init__(self, log: FindingLog) -> None:
         self.counts: defaultdict[str, ToolCounts] = defaultdict(ToolCounts)  # by tool name
+        self.counted_steps: defaultdict[str, list[str]] = defaultdict(list)  # the counts that each tool step is in
         self.total = 0
         self.workarounds = Workarounds(log)
         self._log = log
@@ -259,8 +260,10 @@ class ToolCalls:
     def _count(self, call: TrackedCall) -> None:
         self.total += 1
         self.counts[call.name].calls += 1
+        self.counted_steps[call.step].append("calls")
         if call.is_malformed:
             self.counts[call.name].malformed += 1
+            self.counted_steps[call.step].append("malformed")
 
     def _record_result(self, call: TrackedCall, result: ResultFact, time: datetime) -> None:
         """Record a call's result. A second report of it counts only if it is the first to show an error."""
@@ -268,6 +271,7 @@ class ToolCalls:
         if is_first_report:
             call.has_returned = True
             self.counts[call.name].returned += 1
+            self.counted_steps[call.step].append("returned")
             self._log.recover((KeyKind.CALL, call.digest), call.step)
         if result.error:
             if not call.error:
@@ -278,6 +282,7 @@ class ToolCalls:
     def _record_failure(self, call: TrackedCall, result: ResultFact, error: str, time: datetime) -> None:
         call.error = error
         self.counts[call.name].failed += 1
+        self.counted_steps[call.step].append("failed")
         failed = "failed (a guess)" if result.guess else "failed"
         finding = Finding(
             kind="tool_error",
@@ -303,6 +308,7 @@ class ToolCalls:
         for finding in recovered:
             if finding.kind == "tool_error":
                 self.counts[finding.tool or ""].recovered += 1
+                self.counted_steps[finding.step or ""].append("recovered")
 
 
 def _new_call(step: str, name: str, arguments: object, requested_at: datetime) -> TrackedCall:

@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute
 
 from playhead.dashboard.routes import (
     actions,
+    calls,
     evals,
     failures,
     jobs,
@@ -33,6 +34,7 @@ from playhead.dashboard.templating import render_page
 REGISTRIES = (
     why.routes,
     run_list.routes,
+    calls.routes,
     runs.routes,
     actions.routes,
     replays.routes,

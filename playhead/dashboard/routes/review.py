@@ -10,6 +10,7 @@ from msgspec import Struct
 from playhead.analysis.conversation import read_conversation
 from playhead.analysis.formatting import format_call
 from playhead.analysis.transcript import TranscriptLine, clip_lines
+from playhead.dashboard.routes.filters import FigureScope
 from playhead.dashboard.routing import (
     AppServices,
     FormFields,
@@ -101,7 +102,7 @@ def review(
 @routes.page("/evaluators", "evaluators.html", stable=True)
 def evaluators(
     services: AppServices,
-    scope: ScopeQuery,
+    scope: FigureScope,
 ) -> EvaluatorList:
     """List how often each evaluator agrees with people.
 

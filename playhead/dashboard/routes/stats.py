@@ -5,7 +5,9 @@ from typing import Annotated
 
 from fastapi import Query
 from msgspec import Struct
+from msgspec.structs import replace
 
+from playhead.dashboard.routes.filters import FigureScope
 from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
 from playhead.schemas.events import PolicyUse
 from playhead.schemas.stats import (
@@ -19,7 +21,13 @@ from playhead.schemas.stats import (
     ToolStats,
 )
 from playhead.store.read import list_policies
-from playhead.store.stats import StatsFilter, get_choice_reasons, get_exclusion_reasons, get_stats
+from playhead.store.stats import (
+    StatsFilter,
+    count_calls_by_policy,
+    get_choice_reasons,
+    get_exclusion_reasons,
+    get_stats,
+)
 from playhead.store.trends import OverviewFilter, get_overview
 
 _MAX_ROWS = 200
@@ -59,12 +67,13 @@ class RoutesView(Struct, frozen=True):
 
     routes: list[RouteView]
     policies: list[PolicyUse]
+    """The `calls` of each are only the real model calls that match the filters."""
 
 
 @figure_routes.page("/overview", "overview.html")
 def overview(
     services: AppServices,
-    scope: ScopeQuery,
+    scope: FigureScope,
     model: Annotated[str, Query(description="Only calls to this model.")] = "",
     module: Annotated[str, Query(description="Only calls of this module.")] = "",
     by: Annotated[str, Query(description="What to split the figures by: `model`, `module` or `tag:KEY`.")] = "model",
@@ -76,7 +85,7 @@ def overview(
 
 
 @figure_routes.page("/tools", "tools.html")
-def tools(services: AppServices, scope: ScopeQuery) -> ToolsView:
+def tools(services: AppServices, scope: FigureScope) -> ToolsView:
     """Get how often each tool fails, and how often each gate passes."""
     stats_filter = StatsFilter(**asdict(scope), limit=_MAX_ROWS, parts=("tools", "gates", "causes"))
     found = get_stats(services.database(), stats_filter)
@@ -90,12 +99,14 @@ def tools(services: AppServices, scope: ScopeQuery) -> ToolsView:
 
 
 @figure_routes.page("/routes", "routes.html")
-def routes(services: AppServices, scope: ScopeQuery) -> RoutesView:
+def routes(services: AppServices, scope: FigureScope) -> RoutesView:
     """Get where each route sent its calls, and why."""
     database = services.database()
     found = get_stats(database, StatsFilter(**asdict(scope), limit=_MAX_ROWS, parts=("routes", "targets")))
+    policy_calls = count_calls_by_policy(database, scope)
+    policies = [replace(policy, calls=policy_calls.get(policy.id, 0)) for policy in list_policies(database)]
     if not found.routes:
-        return RoutesView([], list_policies(database))
+        return RoutesView([], policies)
 
     choices = get_choice_reasons(database, scope)
     exclusions = get_exclusion_reasons(database, scope)
@@ -108,7 +119,7 @@ def routes(services: AppServices, scope: ScopeQuery) -> RoutesView:
         )
         for figures in found.routes
     ]
-    return RoutesView(views, list_policies(database))
+    return RoutesView(views, policies)
 
 
 @figure_routes.get("/api/stats")

@@ -14,7 +14,8 @@ from msgspec import Struct
 from playhead.analysis.conversation import ConversationEntry, read_conversation
 from playhead.analysis.runs import LongResults, assemble_run
 from playhead.analysis.transcript import TranscriptLine
-from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
+from playhead.dashboard.routes.filters import FigureScope
+from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.formats.recording import Recording
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.exchange import now
@@ -35,7 +36,7 @@ routes = RouteRegistry("Users and sessions")
 
 
 def _parse_group_filter(
-    scope: ScopeQuery,
+    scope: FigureScope,
     sort: Annotated[str, Query(description=f"The order: {', '.join(SORTS)}.")] = "last_seen",
     limit: Annotated[int, Query(description="Return at most this many, from 1 to 1000.")] = 50,
     cursor: Annotated[str, Query(description="Return the page after the one that had this value as `next`.")] = "",

@@ -1,4 +1,5 @@
 // Shows the values of a chart's time slot when the pointer is over it, or when the arrow keys select it.
+// Left and right move between slots. Up and down move between a slot and its segments.
 import { on } from "./page.js";
 import { formatFullTime } from "./times.js";
 
@@ -17,10 +18,15 @@ on("pointerover", CHART, (chart, { target }) => selectSlot(chart, target.closest
 on("pointerout", CHART, (chart) => selectSlot(chart, null));
 on("focusout", CHART, (chart) => selectSlot(chart, null));
 
-on("keydown", CHART, (chart, { key }) => {
-  const slots = [...chart.querySelectorAll("a")];
+on("keydown", CHART, (chart, event) => {
+  const { key } = event;
+  const slots = [...chart.querySelectorAll(".column > a:first-child")];
   const selected = chart.querySelector(".read");
-  const index = slots.indexOf(selected);
+  const index = slots.indexOf(selected?.parentNode.firstElementChild);
+  if (selected && (key === "ArrowUp" || key === "ArrowDown")) {
+    event.preventDefault();
+    selectSlot(chart, (key === "ArrowUp" ? selected.nextElementSibling : selected.previousElementSibling) ?? selected);
+  }
   if (key === "ArrowRight") selectSlot(chart, slots[index + 1] ?? selected);
   if (key === "ArrowLeft") selectSlot(chart, selected ? (slots[index - 1] ?? selected) : slots.at(-1));
   if (key === "Enter" && selected) location.assign(selected.getAttribute("href"));
