@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from playhead.analysis import formatting
 from playhead.analysis.findings.scores import format_group_title
 from playhead.analysis.findings.summary import is_stop
-from playhead.analysis.versions import word_diff
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup

@@ -87,11 +87,7 @@ def _query_page(database: Database, wanted: CallFilter, where: Conditions) -> tu
         f"ORDER BY 1 DESC, 2 DESC LIMIT {wanted.limit + 1}",
         where.parameters,
     )
-    next_cursor = None
-    if len(rows) > wanted.limit:
-        key, row_id, *_ = rows[wanted.limit - 1]
-        next_cursor = f"{key}-{row_id.hex()}"
-    return [row[2:] for row in rows[: wanted.limit]], next_cursor
+    return [row[2:] for row in rows[: wanted.limit]], filters.cursor_after(rows, wanted.limit)
 
 
 def _describe_check(row: Row) -> ListedCall:

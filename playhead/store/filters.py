@@ -452,6 +452,14 @@ def format_cursor(last_run: RunSummary) -> str:
     return f"{to_microseconds(last_run.started_at)}-{as_hex(last_run.id)}"
 
 
+def cursor_after(rows: Sequence[Row], limit: int) -> str | None:
+    """Return the cursor of the page after the first `limit` rows, if there are more. A row starts with its order."""
+    if len(rows) <= limit:
+        return None
+    number, row_id, *_ = rows[limit - 1]
+    return f"{number}-{row_id.hex()}"
+
+
 def continue_from(where: Conditions, cursor: str, comparison: str, order: str = f"{START}, id") -> None:
     """Keep the rows that sort before or after a cursor's. `comparison` and `order`, a number and an id, are SQL."""
     match = _CURSOR.fullmatch(cursor)

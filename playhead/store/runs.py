@@ -36,6 +36,14 @@ _MAX_CHOICES = 100
 _RUNS_FOR_CHOICES = 5000
 _MAX_AMBIGUOUS_IDS = 5
 
+# Each is a whole number, so that a cursor can hold it exactly.
+_SORT_KEYS = {
+    "time": START,
+    "steps": "toInt64(JSONExtractUInt(summary, 'step_count'))",
+    "duration": "toInt64(duration_ms * 1000)",
+    "cost": "toInt64(known_cost_usd * 1e12)",
+}
+
 
 def list_runs(database: Database, wanted: RunFilter) -> RunPage:
     """Return one page of the runs that match a filter, newest first."""
@@ -50,6 +58,24 @@ def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> t
     """
     result = _find_ids(database, wanted, filters.listed_runs(wanted), wanted.limit + 1, seconds)
     return load_page(database, result.ids, wanted.limit), result.searched_back_to
+
+
+def list_sorted_runs(database: Database, wanted: RunFilter, sort: str) -> RunPage:
+    """Return one page of the runs that match a filter, with the largest first."""
+    filters.check_choice("an order", sort, _SORT_KEYS)
+    if sort == "time":
+        return list_runs(database, wanted)
+    if search_texts(wanted):
+        raise PlayheadError("a search lists the newest runs first. Remove `sort`, or remove `q` and `words`.")
+
+    where = filters.listed_runs(replace(wanted, cursor=""))
+    order = f"{_SORT_KEYS[sort]}, id"
+    if wanted.cursor:
+        filters.continue_from(where, wanted.cursor, "<", order)
+    sql = f"SELECT {order} FROM runs FINAL WHERE {where} ORDER BY 1 DESC, 2 DESC LIMIT {wanted.limit + 1}"
+    rows = database.query(sql, where.parameters)
+    page = load_page(database, [run_id.decode() for _, run_id in rows], wanted.limit)
+    return RunPage(page.runs, filters.cursor_after(rows, wanted.limit))
 
 
 def add_total(database: Database, wanted: RunFilter, page: RunPage, is_cut_short: bool = False) -> RunList:

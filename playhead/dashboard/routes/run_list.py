@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 from urllib.parse import urlencode
 
-from fastapi import Request, Response
+from fastapi import Query, Request, Response
 
 from playhead.dashboard.routes.filters import RunFilterQuery
 from playhead.dashboard.routing import AppServices, RouteRegistry
@@ -15,7 +15,14 @@ from playhead.schemas.runs import RunPage
 from playhead.schemas.stats import RunList
 from playhead.store.database import Database
 from playhead.store.filters import MAX_WORDS, RunFilter
-from playhead.store.runs import Choices, add_total, get_choices, list_runs, list_runs_within
+from playhead.store.runs import (
+    Choices,
+    add_total,
+    get_choices,
+    list_runs_within,
+    list_sorted_runs,
+    search_texts,
+)
 
 # The page repeats its search every few seconds to stay up to date, so it stops reading older runs after this long.
 _SEARCH_SECONDS = 0.3
@@ -23,14 +30,19 @@ _SEARCH_SECONDS = 0.3
 routes = RouteRegistry("Runs")
 
 
+_Sort = Annotated[
+    str, Query(description="Order by `time`, `steps`, `duration` or `cost`, with the largest first. Not for a search.")
+]
+
+
 @routes.get("/api/runs")
-def runs(services: AppServices, run_filter: RunFilterQuery) -> RunList:
+def runs(services: AppServices, run_filter: RunFilterQuery, sort: _Sort = "time") -> RunList:
     """List runs, newest first, with their number, tokens and cost.
 
     A listed run has no steps and no findings. To get the next page, pass the response's `next` as `cursor`.
     """
     database = services.database()
-    return add_total(database, run_filter, list_runs(database, run_filter))
+    return add_total(database, run_filter, list_sorted_runs(database, run_filter, sort or "time"))
 
 
 @routes.get("/api/choices", stable=False)
@@ -40,7 +52,9 @@ def choices(services: AppServices) -> Choices:
 
 
 @routes.unlisted("GET", "/")
-def runs_page(request: Request, services: AppServices, run_filter: RunFilterQuery, thorough: bool = False) -> Response:
+def runs_page(
+    request: Request, services: AppServices, run_filter: RunFilterQuery, sort: _Sort = "time", thorough: bool = False
+) -> Response:
     """Show the list of runs. With `thorough`, a search reads all runs, however long that takes."""
     database = services.database()
     is_filtered = run_filter != RunFilter(limit=run_filter.limit, batches=run_filter.batches)
@@ -52,7 +66,13 @@ def runs_page(request: Request, services: AppServices, run_filter: RunFilterQuer
         run_filter = replace(run_filter, batches=False)
         api_query.append(("batches", "false"))
 
-    found = _search(database, run_filter, math.inf if thorough else _SEARCH_SECONDS)
+    if search_texts(run_filter):
+        sort = ""  # a search has only one order, so the page offers no other
+        api_query = _without(api_query, "sort")
+        found = _search(database, run_filter, math.inf if thorough else _SEARCH_SECONDS)
+    else:
+        sort = sort or "time"
+        found = _PageSearch(list_sorted_runs(database, run_filter, sort), run_filter, None)
     if found.fallback_words:
         api_query = [("words", found.fallback_words), *_without(api_query, "q", "words")]
     return render_page(
@@ -64,6 +84,7 @@ def runs_page(request: Request, services: AppServices, run_filter: RunFilterQuer
         fallback_words=found.fallback_words,
         is_live=not (run_filter.cursor or thorough),
         run_filter=run_filter,
+        sort=sort,
         is_filtered=is_filtered,
         choices=get_choices(database),
     )
