@@ -62,6 +62,11 @@ class Home:
         return self.path / "orders.jsonl"
 
     @property
+    def logouts(self) -> Path:
+        """The folder with an empty file for each login to the dashboard that was ended before it expired."""
+        return self.path / "logouts"
+
+    @property
     def usage(self) -> Path:
         """How much of its limits each run has used, kept for the next `serve`."""
         return self.path / "usage.sqlite"

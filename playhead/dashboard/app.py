@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from playhead.dashboard.auth import AuthMiddleware, build_login_router
+from playhead.dashboard.logins import Logouts
 from playhead.dashboard.routes import docs, operations
 from playhead.dashboard.routing import error_response, is_for_programs
 from playhead.dashboard.services import Services
@@ -23,18 +24,19 @@ def build_app(services: Services, store_secret: str) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.state.services = services
     tokens = TokenChecker(services.access)
+    logouts = Logouts(services.recorder)
     operations.register_metrics(services)
 
     for registry in docs.REGISTRIES:
         app.include_router(registry.router)
-    app.include_router(build_login_router(services.access, tokens))
+    app.include_router(build_login_router(services.access, tokens, logouts))
     app.include_router(docs.routes.router)
     app.include_router(operations.build_store_router(services.recorder, store_secret))
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
 
     for error_class in (PlayheadError, HTTPException, RequestValidationError):
         app.add_exception_handler(error_class, _handle_error)
-    return AuthMiddleware(app, services.access, tokens)
+    return AuthMiddleware(app, services.access, tokens, logouts)
 
 
 def _handle_error(request: Request, error: Exception) -> Response:

@@ -10,22 +10,22 @@ Every request passes these checks, in this order:
    who started the server, unless the server was started with --no-auth.
 
 A login is an `HttpOnly`, `SameSite=Lax` cookie that is signed with the token, and is `Secure` over https. It lasts
-seven days on every instance that has the same token. Logging out removes the cookie from that browser, and a new token
-ends all logins.
+seven days on every instance that has the same token. Logging out ends that login for every copy of its cookie, and a
+new token ends all logins.
 """
 
 import enum
-import hmac
 import logging
 import re
 import secrets
-from datetime import datetime, timedelta
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from playhead.dashboard.logins import LOGIN_LIFETIME, Logouts, new_login, read_login_id
 from playhead.dashboard.routing import FormFields, error_response, is_for_programs
 from playhead.dashboard.templating import render_login
 from playhead.proxy.access import (
@@ -45,8 +45,6 @@ from playhead.store.owner import ROUTES, SECRET_HEADER
 log = logging.getLogger(__name__)
 
 SESSION_COOKIE = "playhead_session"
-_SESSION_LIFETIME = timedelta(days=7)
-_SESSION = re.compile(r"(?P<claim>(?P<expires>[0-9]{1,12})\.[0-9a-f]{16})\.(?P<signature>[0-9a-f]{64})")
 
 # After a login, the browser may go to any path on this server other than /login and /logout. A browser would read
 # a path that starts with // or /\ as another site.
@@ -79,10 +77,11 @@ class _Sender(enum.Enum):
 class AuthMiddleware:
     """Refuses the requests that may not reach the app, and adds security headers to every response."""
 
-    def __init__(self, app: ASGIApp, access: Access, tokens: TokenChecker) -> None:
+    def __init__(self, app: ASGIApp, access: Access, tokens: TokenChecker, logouts: Logouts) -> None:
         self._app = app
         self._access = access
         self._tokens = tokens
+        self._logouts = logouts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -127,7 +126,8 @@ class AuthMiddleware:
         except TooManyGuessesError:
             return error_response(429, TOO_MANY_GUESSES)
 
-        if is_valid_session(request.cookies.get(SESSION_COOKIE, ""), token, now()):
+        login_id = _read_login_id(request, token)
+        if login_id and not await run_in_threadpool(self._logouts.has, login_id):
             # A browser attaches the cookie by itself, so the cookie does not show that the user wanted a change.
             if _is_read_only(request) or sender is _Sender.OWN_PAGE:
                 return None
@@ -186,27 +186,11 @@ def has_store_secret(request: Request, secret: str) -> bool:
     return secrets.compare_digest(request.headers.get(SECRET_HEADER, "").encode(), secret.encode())
 
 
-def new_session(token: str, time: datetime) -> str:
-    """Return the value of a login cookie: its expiry time, a random part, and a signature of both."""
-    expires = int((time + _SESSION_LIFETIME).timestamp())
-    claim = f"{expires}.{secrets.token_hex(8)}"
-    return f"{claim}.{_sign(claim, token)}"
+def _read_login_id(request: Request, token: str) -> str | None:
+    return read_login_id(request.cookies.get(SESSION_COOKIE, ""), token, now())
 
 
-def is_valid_session(session: str, token: str, time: datetime) -> bool:
-    """Return whether a login cookie was signed with this token, and has not expired."""
-    parts = _SESSION.fullmatch(session)
-    if parts is None:
-        return False
-    is_signed = hmac.compare_digest(parts["signature"], _sign(parts["claim"], token))
-    return is_signed and time.timestamp() < int(parts["expires"])
-
-
-def _sign(claim: str, token: str) -> str:
-    return hmac.new(token.encode(), f"session {claim}".encode(), "sha256").hexdigest()
-
-
-def build_login_router(access: Access, tokens: TokenChecker) -> APIRouter:
+def build_login_router(access: Access, tokens: TokenChecker, logouts: Logouts) -> APIRouter:
     """Build the routes for logging in and out."""
     router = APIRouter(include_in_schema=False)
 
@@ -233,8 +217,8 @@ def build_login_router(access: Access, tokens: TokenChecker) -> APIRouter:
         if access.token:
             response.set_cookie(
                 SESSION_COOKIE,
-                new_session(access.token, now()),
-                max_age=int(_SESSION_LIFETIME.total_seconds()),
+                new_login(access.token, now()),
+                max_age=int(LOGIN_LIFETIME.total_seconds()),
                 secure=request.headers.get("origin", "").startswith("https:"),
                 httponly=True,
                 samesite="lax",
@@ -242,7 +226,9 @@ def build_login_router(access: Access, tokens: TokenChecker) -> APIRouter:
         return response
 
     @router.post("/logout")
-    async def log_out() -> Response:
+    def log_out(request: Request) -> Response:
+        if access.token and (login_id := _read_login_id(request, access.token)):
+            logouts.add(login_id)
         response = RedirectResponse("/login", 303)
         response.delete_cookie(SESSION_COOKIE)
         return response

@@ -135,6 +135,12 @@ class RecorderService:
             raise StoreError(self.problem or "the store is still starting. Try again in a moment.")
         return self._database
 
+    def database(self) -> ClickHouse:
+        """Like `current_database`, but without waiting for a healthy store to catch up."""
+        if self._database and not self.problem:
+            return self._database
+        return self.current_database()
+
     def delete(self, runs: list[str]) -> bool:
         """Delete runs between two batches. Returns whether they are known to be gone from the store's disk."""
         database = self.current_database()

@@ -200,6 +200,12 @@ class Resolved(EventData, frozen=True):
     """Whether to lift a stop and let the run's limits count from zero again."""
 
 
+class LoggedOut(EventData, frozen=True):
+    """Someone has logged out of a dashboard on a shared store. The event has no run, and its id is the login's."""
+
+    KIND: ClassVar[str] = "logout"
+
+
 class Handshake(EventData, frozen=True):
     """An MCP handshake or tool list that was exchanged before the run began.
 

@@ -7,9 +7,9 @@ from urllib.parse import urlencode
 
 import pytest
 
-from playhead.dashboard import auth
+from playhead.dashboard import auth, logins
 from playhead.schemas.exchange import now
-from support.http import fetch
+from support.http import fetch, wait_for
 from support.processes import SMALL_AGENT
 from support.provider import question
 from support.site import site_in
@@ -100,11 +100,35 @@ def test_a_link_from_another_site_can_be_followed(site):
 
 
 def test_a_session_ends_when_it_expires_or_the_token_changes():
-    session = auth.new_session(TOKEN, now())
-    assert auth.is_valid_session(session, TOKEN, now() + timedelta(days=6))
-    assert not auth.is_valid_session(session, TOKEN, now() + timedelta(days=8))
-    assert not auth.is_valid_session(session, "another", now())
-    assert not auth.is_valid_session(f"9{session}", TOKEN, now())
+    cookie = logins.new_login(TOKEN, now())
+    assert logins.read_login_id(cookie, TOKEN, now() + timedelta(days=6))
+    assert not logins.read_login_id(cookie, TOKEN, now() + timedelta(days=8))
+    assert not logins.read_login_id(cookie, "another", now())
+    assert not logins.read_login_id(f"9{cookie}", TOKEN, now())
+
+
+def test_logging_out_ends_that_login_for_a_copy_of_its_cookie_and_no_other(site):
+    ended, other = login_cookie(site), login_cookie(site)
+    assert post(site, "/logout", ended | OWN_PAGE).status == 303
+    assert (site.get("/api/runs", ended).status, site.get("/api/runs", other).status) == (401, 200)
+
+
+@pytest.mark.slow
+def test_a_logout_outlasts_a_restart(tmp_path):
+    with site_in(tmp_path, PLAYHEAD_TOKEN=TOKEN) as site:
+        ended, other = login_cookie(site), login_cookie(site)
+        post(site, "/logout", ended | OWN_PAGE)
+        site.serve.stop()
+        site.start()
+        assert (site.get("/api/runs", ended).status, site.get("/api/runs", other).status) == (401, 200)
+
+
+@pytest.mark.parametrize("headers", [{}, {"origin": "http://localhost:3000"}, {"sec-fetch-site": "same-site"}])
+def test_another_site_cannot_delete_with_a_login(site, headers):
+    headers = login_cookie(site) | headers
+    assert fetch(site.serve.dashboard_port, "DELETE", "/api/runs/mine", None, headers).status == 403
+    assert post(site, "/delete", headers, run="mine").status == 403
+    assert site.get("/api/runs/mine", BEARER).status == 200
 
 
 def test_commands_gates_and_private_proxies_work_with_a_token(site):
@@ -121,3 +145,14 @@ def test_commands_gates_and_private_proxies_work_with_a_token(site):
     )
     assert len(site.provider.seen) == 3
     assert workspace.files_holding(TOKEN) == []
+
+
+@pytest.mark.slow
+def test_a_logout_holds_on_another_instance_with_the_same_store(tmp_path, server_url):
+    env = {"PLAYHEAD_TOKEN": TOKEN, "PLAYHEAD_STORE_URL": server_url}
+    with site_in(tmp_path / "a", **env) as first, site_in(tmp_path / "b", **env) as second:
+        ended, other = login_cookie(first), login_cookie(first)
+        assert second.get("/api/runs", ended).status == 200
+        post(first, "/logout", ended | OWN_PAGE)
+        wait_for(lambda: second.get("/api/runs", ended).status == 401)
+        assert second.get("/api/runs", other).status == 200
