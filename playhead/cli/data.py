@@ -174,7 +174,8 @@ def delete(
     The calls in which a judge read a run are deleted with that run.
     """
     from playhead.analysis.formatting import format_count
-    from playhead.store.runs import find_replays, find_runs_to_delete
+    from playhead.recorder.deletion import plan_deletion
+    from playhead.store.runs import find_runs_to_delete
 
     tags = tag or []
     filters = {"--user": user, "--session": session, "--until": until, "--older-than": older_than}
@@ -190,26 +191,23 @@ def delete(
             run_ids = list(dict.fromkeys(_resolve_strictly(database, name) for name in run_names))
         else:
             run_ids = find_runs_to_delete(database, tags, older_than or "", user, session, until or "")
-        kept_replays = find_replays(database, run_ids)
-        if replays:
-            run_ids = run_ids + kept_replays
-            kept_replays = []
-        if run_ids and not yes:
-            _print_runs(database, run_ids)
+        plan = plan_deletion(database, run_ids, with_replays=replays)
+        if plan.deleted and not yes:
+            _print_runs(database, plan.deleted)
 
-    if run_ids:
-        if kept_replays:
+    if plan.deleted:
+        if plan.replays_kept:
             print_message(
-                f"Playhead will keep {format_count(len(kept_replays), 'replay')} with copies of the prompts, "
-                f"such as {kept_replays[0]}. Add --replays to delete replays too."
+                f"Playhead will keep {format_count(len(plan.replays_kept), 'replay')} with copies of the prompts, "
+                f"such as {plan.replays_kept[0]}. Add --replays to delete replays too."
             )
         if not yes:
-            _confirm_deletion(format_count(len(run_ids), "run"))
-        _delete_runs(home, config, run_ids)
+            _confirm_deletion(format_count(len(plan.deleted), "run"))
+        _delete_runs(home, config, plan.deleted)
     else:
         print_message("No run matches, so nothing was deleted.")
     if as_json:
-        print_json({"deleted": run_ids, "replays_kept": kept_replays})
+        print_json(plan)
 
 
 def _check_selection(names: list[str], tags: list[str], filters: dict[str, str | None]) -> None:
@@ -284,10 +282,9 @@ def _confirm_deletion(what: str) -> None:
 
 
 def _delete_runs(home: "Home", config: "Config", run_ids: list[str]) -> None:
-    from playhead.recorder.on_demand import open_synced_store
+    from playhead.recorder.on_demand import delete_permanently
 
-    with open_synced_store(home, config) as store:
-        files_are_gone = store.delete(run_ids)
+    files_are_gone = delete_permanently(home, config, run_ids)
     if len(run_ids) == 1:
         print_message(f"Deleted run {run_ids[0]}.")
     else:

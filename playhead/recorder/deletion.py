@@ -19,10 +19,10 @@ from playhead.journal.folder import DiskReserve, JournalFolder
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.store import delete
-from playhead.store.database import ClickHouse
+from playhead.store.database import ClickHouse, Database
 from playhead.store.peers import publish_deletion
 from playhead.store.read import get_events, get_latest_row_version, get_readings, get_step_ids
-from playhead.store.runs import find_judges_runs
+from playhead.store.runs import find_judges_runs, find_replays
 from playhead.store.tasks import get_run_rows, outdate_dependents
 from playhead.store.write import Batch, StoredRun
 
@@ -31,6 +31,23 @@ log = logging.getLogger(__name__)
 _NOTE_FIELD = re.compile(rb',"note":"(?:[^"\\]|\\.)*"')
 _POSSIBLE_STEP_ID = re.compile(rb"(?=([0-9a-f]{16}))")  # a lookahead, so that overlapping matches are found too
 _ENTRY_HEAD_BYTES = 1000  # a journal entry names its step near its start
+
+
+class Deletion(msgspec.Struct, frozen=True):
+    """The runs that a deletion removes, and their replays that it leaves."""
+
+    deleted: list[str]
+    """The ids of the deleted runs."""
+    replays_kept: list[str]
+    """The ids of their replays that were kept. These hold copies of the prompts."""
+
+
+def plan_deletion(database: Database, runs: list[str], with_replays: bool) -> Deletion:
+    """Work out what deleting these runs would remove and what it would leave."""
+    replays = find_replays(database, runs)
+    if with_replays:
+        return Deletion([*runs, *replays], [])
+    return Deletion(runs, replays)
 
 
 def delete_runs(home: Home, database: ClickHouse, runs: list[str]) -> bool:

@@ -50,6 +50,12 @@ def open_synced_store(home: Home, config: Config) -> Iterator["JournalSync"]:
         yield store
 
 
+def delete_permanently(home: Home, config: Config, runs: list[str]) -> bool:
+    """Delete runs, for a command or for the dashboard. Returns whether they are known to be gone from the disk."""
+    with open_synced_store(home, config) as store:
+        return store.delete(runs)
+
+
 class JournalSync:
     """An open store that can be brought up to date, either by this process or by waiting for the recorder's process."""
 

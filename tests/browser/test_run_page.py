@@ -47,6 +47,8 @@ def test_new_steps_appear_while_a_run_is_in_progress(site, page, stalling):
     with site.serve.begin(f"/r/growing{CHAT}", question("Still there?")):
         expect(page.locator("#summary .status")).to_have_text("running")
         expect(page.locator("#step-2")).to_contain_text("Still there?")
+        expect(page.locator("#bar-2")).to_contain_text("running")
+        expect(page.locator("#ruler")).to_contain_text("running")
         slow.let_go()
         expect(page.locator("#step-2")).to_contain_text("Rome is 24°C.")
 

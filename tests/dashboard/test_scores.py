@@ -80,3 +80,29 @@ def test_the_texts_of_a_score_stay_text(site):
         page = site.get(path).text
         assert "&lt;script&gt;" in page
         assert "<img src=x" not in page
+
+
+def press(site, run, form):
+    assert fetch(site.serve.dashboard_port, "POST", f"/runs/{run}", form).status == 303
+    return [(score["ok"], score["note"], score["value"]) for score in site.api(f"runs/{run}")["scores"]]
+
+
+def test_a_button_keeps_the_saved_note_unless_it_reverses_the_verdict(site):
+    site.tell(support_chat("noted"))
+    assert press(site, "noted", b"action=fail&note=Rude&value=2") == [(False, "Rude", 2)]
+    assert press(site, "noted", b"action=fail&note=&value=") == [(False, "Rude", 2)]
+    assert press(site, "noted", b"action=fail&note=Curt") == [(False, "Curt", 2)]
+    assert press(site, "noted", b"action=pass") == [(True, "", None)]
+
+
+def test_pass_overrules_a_check_and_says_what_else_keeps_the_run_failed(site):
+    story = support_chat("checked")
+    story.score(False, name="check", source="check")
+    site.tell(story)
+    press(site, "checked", b"action=pass")
+    assert site.api("runs/checked")["passed"] is True
+    assert "stays failed" not in site.get("/runs/checked").text
+
+    site.ask("runs/checked/scores", {"ok": False, "name": "tone", "step": story.exchanges[1].id})
+    press(site, "checked", b"action=pass")
+    assert "each failing score: &#39;tone&#39; of step 2." in site.get("/runs/checked").text

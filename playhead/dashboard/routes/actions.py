@@ -1,22 +1,25 @@
-"""The routes for what a person does to a run: score, stop or resolve it. Each has a form on the run's page too."""
+"""The routes for what a person does to a run: score, stop, resolve or delete it. Each has a form too."""
 
 import time
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
-from fastapi import Response
+from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from playhead.dashboard.routes.runs import RunId, read_run, read_summary
 from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry
 from playhead.dashboard.services import Services
-from playhead.dashboard.templating import quote_segment
+from playhead.dashboard.templating import quote_segment, render_page
 from playhead.recorder import interventions
+from playhead.recorder.deletion import Deletion, plan_deletion
+from playhead.recorder.on_demand import delete_permanently
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import Name, NoteText, Resolved, Scored, ScoreRemoved, Stopped, parse_posted_body
-from playhead.schemas.runs import RunSummary, Score
+from playhead.schemas.runs import Run, RunSummary, Score
 
 _STOP_WAIT_SECONDS = 1.0
 _VERDICT_BY_ACTION = {"pass": True, "fail": False, "rate": None}
@@ -50,7 +53,10 @@ def score(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
     The score replaces a person's earlier one with the same name and step. Returns the updated run, as the list of runs
     has it.
     """
-    return _score_run(services, id, parse_posted_body(body, NewScore))
+    new = parse_posted_body(body, NewScore)
+    run = read_run(services.database(), id)
+    _record_score(services, run, new)
+    return read_summary(services, run.id)
 
 
 @routes.post("/api/runs/{id:path}/scores/remove", takes=ScoreRemoved, status=200)
@@ -83,6 +89,41 @@ def resolve(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
     return _resolve_run(services, id, resolution.note, resolution.resume)
 
 
+@routes.delete("/api/runs/{id:path}")
+def delete(
+    services: AppServices,
+    id: RunId,
+    replays: Annotated[bool, Query(description="If true, also delete its replays, which copy its prompts.")] = False,
+) -> Deletion:
+    """Permanently delete a run, as `playhead delete` does.
+
+    The calls in which a judge read the run are deleted with it. The response may take some seconds, because Playhead
+    waits until the run has left the disk.
+    """
+    plan = _plan_deletion(services, id, replays)
+    delete_permanently(services.recorder.home, services.recorder.config, plan.deleted)
+    return plan
+
+
+@routes.unlisted("GET", "/delete")
+def confirm_deletion(request: Request, services: AppServices, run: str) -> Response:
+    """Show what deleting a run would remove, and ask for confirmation."""
+    summary = read_summary(services, run)
+    return render_page(request, "delete.html", run=summary, plan=_plan_deletion(services, summary.id, False))
+
+
+@routes.unlisted("POST", "/delete")
+def submit_deletion(request: Request, services: AppServices, form: FormFields) -> Response:
+    """Delete a run, and show what was deleted."""
+    plan = _plan_deletion(services, form.get("run", ""), with_replays="replays" in form)
+    is_off_disk = delete_permanently(services.recorder.home, services.recorder.config, plan.deleted)
+    return render_page(request, "delete.html", run=None, plan=plan, is_off_disk=is_off_disk)
+
+
+def _plan_deletion(services: Services, name: str, with_replays: bool) -> Deletion:
+    return plan_deletion(services.database(), [read_summary(services, name).id], with_replays)
+
+
 @routes.unlisted("POST", "/runs/{id:path}")
 def submit_form(services: AppServices, id: str, form: FormFields) -> Response:
     """Carry out the action of a button on a page, then return to that page."""
@@ -102,7 +143,7 @@ def _apply_action(services: Services, name: str, form: dict[str, str]) -> RunSum
     if action in ("resolve", "resume"):
         return _resolve_run(services, name, form.get("note", ""), resume=action == "resume")
     if action in _VERDICT_BY_ACTION:
-        return _score_run(services, name, _parse_form({**form, "ok": _VERDICT_BY_ACTION[action]}, NewScore))
+        return _score_from_page(services, name, _parse_form({**form, "ok": _VERDICT_BY_ACTION[action]}, NewScore))
     if action == "remove":
         return _remove_score(services, name, _parse_form(form, ScoreRemoved))
     raise PlayheadError("the form names no action. Use one of its buttons.")
@@ -116,16 +157,39 @@ def _parse_form(fields: Mapping[str, object], body_type: type[_Body]) -> _Body:
         raise PlayheadError(f"the form is not valid. {error}. Go back, and correct it.") from None
 
 
-def _score_run(services: Services, name: str, new: NewScore) -> RunSummary:
+def _score_from_page(services: Services, name: str, new: NewScore) -> RunSummary:
+    """Score a run as a button does. Unlike the API, it keeps what an empty field would otherwise erase."""
+    run = read_run(services.database(), name)
+    new = _keep_saved_fields(run, new)
+    _record_score(services, run, new)
+    is_verdict_on_run = new.name == "default" and new.step is None
+    if new.ok and is_verdict_on_run:  # otherwise an evaluator would keep a run failed that a person has just passed
+        for evaluator in run.overruled_by_pass:
+            _record_score(services, run, NewScore(ok=True, name=evaluator, note=new.note))
+    return read_summary(services, run.id)
+
+
+def _keep_saved_fields(run: Run, new: NewScore) -> NewScore:
+    """Fill a score's empty note and value from the score that it replaces, unless it reverses that score's verdict."""
+    for saved in run.scores:
+        if (saved.source, saved.name, saved.step) != ("person", new.name, new.step):
+            continue
+        if {saved.ok, new.ok} == {True, False}:
+            return new
+        if new.value is None and new.ok is not None:
+            new = replace(new, value=saved.value)
+        return replace(new, note=new.note.strip() or saved.note)
+    return new
+
+
+def _record_score(services: Services, run: Run, new: NewScore) -> None:
     if new.ok is None and new.value is None:
         raise PlayheadError("a score needs a verdict or a value. Give `ok`, `value` or both.")
-    run = read_run(services.database(), name)
     if new.step is not None and new.step not in run.numbers:
         raise PlayheadError(f"run {run.id} has no step '{new.step[:100]}'. Give the `id` of one of its `steps`.")
 
     scored = Scored(new.ok, new.name, new.note, new.value, new.step)
     interventions.record_score(services.recorder.home, run.id, scored, services.recorder.config.redact)
-    return read_summary(services, run.id)
 
 
 def _remove_score(services: Services, name: str, removal: ScoreRemoved) -> RunSummary:

@@ -10,17 +10,21 @@ from datetime import datetime, timedelta
 from typing import Annotated, NamedTuple
 
 from fastapi import Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from msgspec import Struct
 
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.outline import OutlineRow, outline
+from playhead.analysis.runs import step_numbers
 from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
 from playhead.analysis.why.explain import has_failed
 from playhead.dashboard.agent_command import find_agent_command
 from playhead.dashboard.routing import AppServices, RouteRegistry, zip_response
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
-from playhead.evals.suites.file import build_test_zip
+from playhead.evals.suites.file import build_test_zip, tape_name
+from playhead.formats.tape import serialize_tape
+from playhead.replay.recordings import apply_redaction
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.exchange import now
@@ -75,6 +79,20 @@ def test(services: AppServices, id: RunId) -> Response:
     command = find_agent_command(database, found.id)
     recording = get_playable(database, found.id)
     return zip_response(*build_test_zip(recording, command, services.recorder.config.redact, services.environment))
+
+
+@routes.get("/api/runs/{id:path}/tape")
+def tape(services: AppServices, id: RunId) -> Response:
+    """Download a run as a tape, as `playhead export` writes it.
+
+    The [redact] settings apply to it.
+    """
+    database = services.database()
+    recording = get_playable(database, get_summary(database, resolve_run_id(database, id)).id)
+    numbers = step_numbers(recording)
+    redacted = apply_redaction(recording, services.recorder.config.redact)
+    headers = {"content-disposition": f'attachment; filename="{tape_name(recording.run)}.jsonl"'}
+    return StreamingResponse(serialize_tape(redacted, numbers), headers=headers, media_type="application/jsonl")
 
 
 class MissingVerdict(Struct, frozen=True):

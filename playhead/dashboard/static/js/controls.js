@@ -58,8 +58,16 @@ on("keydown", ".menu", (menu, { key }) => {
 });
 
 // A button can need a field that the other buttons of its form do without.
-on("click", ".scoring button", (button) => {
+on("click", "button", (button) => {
+  if (!button.form?.matches(".scoring")) return;
   for (const field of button.form.querySelectorAll("input")) field.required = field.name === button.dataset.needs;
+});
+
+// A form with several actions has no default one. Say so, or Enter would seem to have saved the text.
+on("keydown", "input", (field, { key, isComposing }) => {
+  if (key !== "Enter" || isComposing || !field.form) return;
+  const firstButton = [...field.form.elements].find((control) => control.type === "submit");
+  if (firstButton?.hidden) showToast("Not sent yet. Choose one of the buttons.");
 });
 
 // Copying and downloading
@@ -97,7 +105,7 @@ on("click", "[data-download]", async (link, event) => {
     const href = URL.createObjectURL(await response.blob());
     Object.assign(document.createElement("a"), { href, download: fileName }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    showToast(`Saved ${fileName}, with the tape and its case`);
+    showToast(`Saved ${fileName}`);
   } catch (error) {
     showError(error);
   }

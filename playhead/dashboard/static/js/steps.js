@@ -80,7 +80,7 @@ function moveBy(offset) {
   const numbers = [...document.querySelectorAll("#bars a")].map(stepNumber);
   const next = currentNumber === null ? numbers[0] : numbers[numbers.indexOf(currentNumber) + offset];
   if (!next) return;
-  history.replaceState(null, "", `#step-${next}`);
+  history.replaceState(history.state, "", `#step-${next}`);
   goToStep(next);
 }
 
