@@ -4,7 +4,9 @@ An agent often ignores an error and goes on. Such an error is harmless as far as
 only if the run got nowhere after it.
 """
 
-from playhead.analysis.findings.summary import is_halt
+import itertools
+
+from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.schemas import jsontext
 from playhead.schemas.runs import Finding, Run, Step, steps_by_id
 
@@ -12,8 +14,11 @@ _LASTING_KINDS = ("gate_failed", "repeated_side_effect")  # going on does not un
 
 
 def list_open_errors(run: Run) -> list[Finding]:
-    """List the errors that the run never recovered from, with its recorded cause first."""
-    findings = dict.fromkeys([run.cause, *run.findings])
+    """List the errors that the run never recovered from, with its recorded cause first.
+
+    A person's stop counts only if it is that cause. Otherwise it is a reaction to what went wrong.
+    """
+    findings = dict.fromkeys([run.cause, *itertools.filterfalse(is_stop, run.findings)])
     errors = [finding for finding in findings if finding and finding.class_ != "advice" and not finding.recovered]
     return [error for error in errors if error.kind != "failed_score"]
 
@@ -27,12 +32,15 @@ def was_cut_short(run: Run) -> bool:
         return True
     last = next((step for step in reversed(run.steps) if step.kind == "model" and not step.cancelled), None)
     if last and last.error:
-        return True
+        return last.error.kind != "stopped"
     return bool(run.exit_code) and (last is None or bool(last.tool_calls))
 
 
 def find_deciding_error(run: Run) -> Finding | None:
     """Return the first open error after which the run got nowhere."""
+    was_stopped = any(is_stop(finding) and not finding.recovered for finding in run.findings)
+    if was_stopped and run.passed is None:  # it had no chance to get further
+        return run.cause
     steps = steps_by_id(run.steps)
     last_progress = _find_last_progress(run)
     last_response = max((step.n for step in run.steps if step.kind == "model" and not step.error), default=0)

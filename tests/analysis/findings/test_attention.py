@@ -4,6 +4,7 @@ import pytest
 
 from playhead.analysis.findings.summary import is_stop
 from playhead.analysis.formatting import format_headline
+from playhead.analysis.why.errors import find_deciding_error
 from playhead.schemas.events import HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, Fault
 from support.builders import START
@@ -139,6 +140,7 @@ def test_a_stop_keeps_the_earlier_cause(refuses_a_call):
     run = story.run()
     assert (run.status, run.cause) == ("failed", cause)
     assert run.error_path[-1].text == "the run is stopped, and its calls are refused"
+    assert find_deciding_error(run) == cause
 
 
 @pytest.mark.parametrize("refuses_a_call", [False, True])
@@ -149,6 +151,7 @@ def test_a_stop_keeps_an_earlier_failing_score_as_the_cause(refuses_a_call):
     stop(story, talk, refuses_a_call)
     run = story.run()
     assert run.cause.kind == "failed_score"
+    assert find_deciding_error(run) is None
 
 
 @pytest.mark.parametrize("refuses_a_call", [False, True])
@@ -160,6 +163,7 @@ def test_a_stop_is_the_cause_if_nothing_went_wrong_before_it(refuses_a_call):
     run = story.run()
     assert run.status == "failed"
     assert is_stop(run.cause)
+    assert find_deciding_error(run) == run.cause
 
 
 def test_a_stop_keeps_a_call_that_had_gone_unanswered_as_the_cause():
