@@ -4,6 +4,7 @@ import "./live.js";
 import "./charts.js";
 import "./controls.js";
 import "./folds.js";
+import "./hints.js";
 import "./job-form.js";
 import "./steps.js";
 import "./times.js";
