@@ -78,6 +78,9 @@ CURRENT_STATUS = f"if({_IS_WAITING}, 'running', status)"
 _AWAITS_A_RESULT = f"(id, version) IN (SELECT id, version FROM runs WHERE {_IS_WAITING} AND {_LACKS_ONLY_A_RESULT})"
 CURRENT_CAUSE = f"if(ifNull(passed, false) OR {_AWAITS_A_RESULT}, '', cause)"
 
+CAUSE_MESSAGE = "lower(hex(cityHash64(JSONExtractString(summary, 'cause', 'message'))))"
+"""A short key for the message of a run's cause, which may be too long for a URL."""
+
 # Subqueries from which figures are computed. They leave out replays, whose latencies are not real and whose
 # failures are not new.
 
@@ -342,6 +345,8 @@ class RunFilter(Scope):
     cursor: str = ""
     cause: str = ""
     """The signature of the run's cause, or `any`."""
+    cause_message: str = ""
+    """A value of `CAUSE_MESSAGE`."""
     attention: bool = False
     """Keep only the runs that need a person."""
     model: str = ""
@@ -407,6 +412,8 @@ def add_run_outcome(where: Conditions, wanted: RunFilter) -> None:
         where.add(f"{CURRENT_CAUSE} != ''")
     elif wanted.cause:
         where.equals(CURRENT_CAUSE, wanted.cause)
+    if wanted.cause_message:
+        where.equals(CAUSE_MESSAGE, wanted.cause_message)
     if wanted.tool:
         where.add(f"arrayExists(tool -> tool.1 = {where.bind_text(wanted.tool)}, tools)")
     if wanted.replay_of:
@@ -423,7 +430,7 @@ def check_run_filter(wanted: RunFilter) -> None:
     if not 1 <= wanted.limit <= MAX_RUNS:
         raise PlayheadError(f"limit must be from 1 to {MAX_RUNS}. To get more runs, pass `next` as the cursor.")
     step_filters = (wanted.model, wanted.tool, wanted.module, wanted.route, wanted.target, wanted.version)
-    texts = (wanted.q, wanted.words, wanted.cause, wanted.status, wanted.evaluator)
+    texts = (wanted.q, wanted.words, wanted.cause, wanted.cause_message, wanted.status, wanted.evaluator)
     check_length([*wanted.tags, *wanted.without], *texts, *step_filters)
     if wanted.score and wanted.score not in _SCORE_TERMS:
         raise PlayheadError(

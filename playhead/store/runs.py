@@ -8,6 +8,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from playhead.analysis.findings.scores import format_group_title
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
@@ -242,7 +243,7 @@ class Cause(Struct, frozen=True):
     signature: str
     """The value for the `cause` filter."""
     message: str
-    """The message of the latest run with this cause."""
+    """A title for the runs with this cause, which is usually the message of the latest."""
 
 
 class Choices(Struct, frozen=True):
@@ -301,7 +302,7 @@ def _get_common_causes(database: Database, failed_runs: list[tuple[bytes, int, b
 
     run_ids = [latest_run[signature] for signature, _ in counts.most_common(_MAX_CHOICES)]
     causes = {
-        summary.id: Cause(summary.cause.signature, summary.cause.message)
+        summary.id: Cause(summary.cause.signature, format_group_title(summary.cause))
         for summary in get_summaries(database, run_ids)
         if summary.cause
     }

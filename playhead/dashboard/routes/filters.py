@@ -46,6 +46,9 @@ def _parse_run_filter(
     limit: Annotated[int, Query(description="Return at most this many, from 1 to 1000.")] = 50,
     cursor: Annotated[str, Query(description="Return the page after the one that had this value as `next`.")] = "",
     cause: Annotated[str, Query(description="Only runs whose cause has this signature, or `any` cause.")] = "",
+    cause_message: Annotated[
+        str, Query(description="Only runs whose cause has one message, given by its key from `/api/failures`.")
+    ] = "",
     attention: Annotated[bool, Query(description="If true, only runs that need a person.")] = False,
     model: Annotated[str, Query(description="Only runs with a call to this model.")] = "",
     tool: Annotated[str, Query(description="Only runs with a call to this tool.")] = "",
@@ -100,6 +103,7 @@ def _parse_run_filter(
         limit=limit,
         cursor=cursor,
         cause=cause,
+        cause_message=cause_message,
         attention=attention,
         model=model,
         tool=tool,

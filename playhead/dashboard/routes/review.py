@@ -95,7 +95,7 @@ def review(
     run = get_run(database, found.run)
     messages = _list_messages(run, get_recording(database, run.id, verify=False))
     shown = messages[-_MAX_MESSAGES:]
-    current = ReviewedRun(run.summary(), run.scores, shown, len(messages) - len(shown), _failing_evaluators(run))
+    current = ReviewedRun(run.summary(), run.scores, shown, len(messages) - len(shown), run.overruled_by_pass)
     return ReviewPage(queue, position, found.total, current)
 
 
@@ -134,7 +134,7 @@ def _give_verdict(services: Services, run: Run, passed: bool, note: str) -> None
         raise PlayheadError(f"a note may have {MAX_NOTE_LENGTH:,} characters. Go back, and shorten it.")
     names = ["default"]
     if passed:  # Otherwise an evaluator would keep a run failed that a person has just passed.
-        names += _failing_evaluators(run)
+        names += run.overruled_by_pass
     for name in names:
         score = Scored(passed, name, note)
         interventions.record_score(services.recorder.home, run.id, score, services.recorder.config.redact)
@@ -146,10 +146,6 @@ def _remove_verdicts(services: Services, run: Run) -> None:
         if score.source == "person" and score.step is None and score.ok is not None:
             removal = ScoreRemoved(score.name)
             interventions.remove_score(services.recorder.home, run.id, removal, services.recorder.config.redact)
-
-
-def _failing_evaluators(run: Run) -> list[str]:
-    return [score.name for score in run.scores if score.source == "evaluator" and score.ok is False]
 
 
 def _list_messages(run: Run, recording: Recording) -> list[ReviewMessage]:
