@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import open_store, read_sources
+from playhead.cli.inputs import is_tape_source, open_store, read_sources
 from playhead.cli.options import (
     MODEL_HELP,
     AllowToolOption,
@@ -85,7 +85,7 @@ def compare(
     estimate and count against --budget, and each verdict that rests on them is labelled.
 
     The model calls cost money. It replays 4 runs at a time unless you give --jobs. After an interruption, the same
-    command resumes.
+    command resumes, and so can the dashboard's Comparisons page.
 
     Name the runs, or choose stored ones with filters. Filters leave out replays, the trials of experiments, and runs
     that have not ended or called no model.
@@ -93,7 +93,9 @@ def compare(
     Exits with 1 if any run is different or fails its check, else with 3 if any is inconclusive or gets no verdict,
     and otherwise with 0.
     """
-    from playhead.evals.compare import CompareOptions, CompareRunner
+    from playhead.evals.compare import CompareRunner
+    from playhead.evals.compare_plan import CompareOptions
+    from playhead.evals.compare_progress import Invocation
     from playhead.render.compare_text import format_comparison, format_estimate
 
     sources, command = split_off_command(arguments or [], "playhead compare --last 20 -- python agent.py")
@@ -117,6 +119,7 @@ def compare(
         fresh=fresh,
         timeout_seconds=timeout,
         selection=() if sources else _describe_selection(filters, last),
+        invocation=Invocation(str(Path.cwd()), _arguments_to_resume(), any(map(is_tape_source, sources))),
     )
     check_outputs({"--report": report}, [*map(Path, sources), *changes.files])
     context = settings.replay_context()
@@ -151,6 +154,13 @@ def split_off_command(arguments: list[str], example: str) -> tuple[list[str], li
     command = sys.argv[sys.argv.index("--") + 1 :]
     check_command(command, example)
     return arguments[: -len(command)], command
+
+
+def _arguments_to_resume() -> list[str]:
+    """Return this process's arguments without --fresh, which would start over. The agent's own arguments stay."""
+    arguments = sys.argv[1:]
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [argument for argument in arguments[:end] if argument != "--fresh"] + arguments[end:]
 
 
 def _choose_model(models: Sequence[str], command: Sequence[str]) -> str:

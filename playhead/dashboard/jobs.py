@@ -1,4 +1,4 @@
-"""Runs the dashboard's long, paid work in the background: replays, proofs, trials of a fix and judges' calls.
+"""Runs the dashboard's long, paid work in the background: replays, comparisons, proofs, fixes and judges' calls.
 
 To add a kind, subclass `PaidWork`. A form gets its `quote`, and hands it to `JobRunner.start`. The job's page then
 shows its progress, its result or its error, and can cancel it.
@@ -58,15 +58,15 @@ class Job(Struct, frozen=True, kw_only=True):
     id: str
     """The job's id. For a replay, it is also the id of the new run."""
     kind: str
-    """`replay`, `judge`, `proof` or `fix`."""
+    """`replay`, `comparison`, `judge`, `proof` or `fix`."""
     title: str
     """What the job does, in words."""
     run: str | None
-    """The id of the run that it is about."""
+    """The id of the run that it is about. Null for a comparison."""
     request: Any
     """The body that started it. Post it again to resume, with a higher `budget` if that was spent."""
     form: str
-    """The path of the page that starts such a job."""
+    """The path of the page that starts such a job, or resumes it."""
     state: JobState = "running"
     """`running`, `done`, `unfinished` if it has only part of its result, `cancelled`, or `failed`."""
     started_at: datetime = field(default_factory=now)
@@ -141,16 +141,15 @@ class JobRunner:
     def __init__(self) -> None:
         self._jobs: dict[str, Job] = {}
         self._running: dict[str, _RunningJob] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._is_closed = False
 
     def start(self, work: PaidWork) -> Job:
         """Start some work, and return its job at once. If the same work is running, return that job instead."""
         identity = work.identity
         with self._lock:
-            for job_id, running in self._running.items():
-                if identity is not None and running.identity == identity:
-                    return self._jobs[job_id]
+            if identity is not None and (same := self.find_running(identity)):
+                return same
             if self._is_closed:
                 raise PlayheadError("the server is shutting down. Start it again, and retry.")
             if len(self._running) >= _MAX_RUNNING:
@@ -175,12 +174,20 @@ class JobRunner:
     def find(self, job_id: str) -> Job | None:
         return self._jobs.get(job_id)
 
+    def find_running(self, identity: Hashable) -> Job | None:
+        """Return the job that is doing this work, if one is."""
+        with self._lock:
+            for job_id, running in self._running.items():
+                if running.identity == identity:
+                    return self._jobs[job_id]
+        return None
+
     def get(self, job_id: str) -> Job:
         job = self.find(job_id)
         if not job:
             raise NotFoundError(
                 f"there is no job '{job_id[:100]}'. The server forgets its jobs when it restarts. "
-                "Start the job again from its run's page: it resumes, and repeats no replay."
+                "Start the job again from its run's page, or from Comparisons: it resumes, and repeats no replay."
             )
         return job
 

@@ -20,7 +20,7 @@ from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup
 from playhead.dashboard.row_links import build_url
 from playhead.dashboard.services import Services, get_services
-from playhead.evals.experiments.advice import format_signed_percentage
+from playhead.evals.experiments.advice import format_percentage, format_signed_percentage
 from playhead.journal.folder import Drops
 from playhead.recorder.interventions import why_it_cannot_stop
 from playhead.render.experiment_text import (
@@ -185,6 +185,7 @@ _jinja.globals |= {
     "summary_facts": summary_facts,
     "version_facts": version_facts,
     "format_task_change": format_task_change,
+    "format_percentage": format_percentage,
     "format_signed_percentage": format_signed_percentage,
     "metric_cells": metric_cells,
     "column_headings": column_headings,

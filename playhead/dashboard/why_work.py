@@ -5,17 +5,15 @@ a Python function or a URL.
 """
 
 import functools
-import math
-import re
 from collections.abc import Hashable
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from playhead.analysis.formatting import format_cost, format_count, format_list
-from playhead.config.validate import suggest_name
+from playhead.analysis.formatting import format_cost, format_count
 from playhead.dashboard.agent_command import find_agent_command
+from playhead.dashboard.job_requests import Budget, ModelName, build_quote, check_evaluator, with_system_edit
 from playhead.dashboard.jobs import CostQuote, JobControl, JobProgress, PaidWork, WorkResult
 from playhead.dashboard.replay_work import ForkPoint, build_context
 from playhead.dashboard.services import Services
@@ -38,22 +36,15 @@ from playhead.schemas.why import Explanation
 from playhead.store.versions import get_playable
 from playhead.store.why import explain_run, find_similar_passing_runs
 
-# A budget must also cover what running calls have reserved, which is far more than they usually cost.
-_BUDGET_FACTOR = 3
-_LEAST_SUGGESTED_BUDGET = 1.0
-
-_ModelName = Annotated[str, Meta(min_length=1, max_length=300)]
-_Budget = Annotated[float, Meta(gt=0, le=1e9)]
-
 
 class JudgeRequest(Struct, frozen=True, kw_only=True):
     """Which model to ask why a run failed."""
 
     KIND: ClassVar[str] = "request for a judge"
 
-    model: _ModelName
+    model: ModelName
     """The judge: `UPSTREAM/MODEL`, or a name under `[models]`."""
-    budget: _Budget | None = None
+    budget: Budget | None = None
     """The most to spend, in US dollars."""
 
 
@@ -64,9 +55,9 @@ class ScoredReplaysRequest(Struct, frozen=True, kw_only=True):
     """The evaluator from the settings that scores the replays. The default is the one that failed the run."""
     simulate: tuple[Simulated, ...] = ()
     """What a model makes up where the recording has no answer: the results of `tools`, or the turns of the `user`."""
-    simulator: _ModelName | None = None
+    simulator: ModelName | None = None
     """The model that does so. The default is the model of the replay."""
-    budget: _Budget | None = None
+    budget: Budget | None = None
     """The most to spend in US dollars, including what was spent before resuming."""
 
 
@@ -84,7 +75,7 @@ class FixRequest(ScoredReplaysRequest, frozen=True, kw_only=True):
 
     KIND: ClassVar[str] = "fix"
 
-    model: _ModelName = RECORDED
+    model: ModelName = RECORDED
     """The model to call: `UPSTREAM/MODEL`, a name under `[models]`, or `recorded`."""
     system: str | None = None
     """A new system prompt. If it differs only within one paragraph, Playhead replaces just those sentences."""
@@ -167,7 +158,7 @@ class JudgeWork(_WhyWork):
 
     def quote(self) -> CostQuote:
         estimate = self._finder.estimate()
-        return _build_quote(estimate, [f"One call, with about {estimate.input_tokens:,} tokens in."], [])
+        return build_quote(estimate, [f"One call, with about {estimate.input_tokens:,} tokens in."], [])
 
     def run(self, control: JobControl) -> WorkResult:
         control.report(JobProgress("The judge is reading the run."))
@@ -208,7 +199,7 @@ class ProofWork(_WhyWork):
             f"scored by {estimate.scored_by}.",
             *_describe_limits(estimate.max_replays, estimate.at_most, estimate.resumed),
         ]
-        return _build_quote(estimate.expected, sentences, self._prover.warnings)
+        return build_quote(estimate.expected, sentences, self._prover.warnings)
 
     def run(self, control: JobControl) -> WorkResult:
         def report(progress: ProofProgress) -> None:
@@ -261,7 +252,7 @@ class FixWork(_WhyWork):
             f"{format_count(estimate.expected.calls, 'call')}, scored by {estimate.scored_by}.",
             *_describe_limits(estimate.max_replays, estimate.at_most, estimate.resumed),
         ]
-        return _build_quote(estimate.expected, sentences, self._trial.warnings)
+        return build_quote(estimate.expected, sentences, self._trial.warnings)
 
     def run(self, control: JobControl) -> WorkResult:
         def report_progress(progress: FixProgress) -> None:
@@ -296,10 +287,7 @@ def _choose_evaluators(services: Services, request: ScoredReplaysRequest) -> lis
     """Return the evaluator that a request names. It must be one of those in the settings."""
     if request.evaluator is None:
         return []
-    known = list(services.recorder.config.evaluators)
-    if request.evaluator not in known:
-        suggestion = suggest_name(request.evaluator, known, "evaluators")
-        raise PlayheadError(f"the settings have no evaluator '{request.evaluator}'. {suggestion}")
+    check_evaluator(request.evaluator, services.recorder.config)
     return [request.evaluator]
 
 
@@ -307,35 +295,7 @@ def _build_change(request: FixRequest, recorded_system: str) -> ReplayOptions:
     options = ReplayOptions(
         model=request.model, descriptions=request.descriptions, simulate=request.simulate, simulator=request.simulator
     )
-    if request.system is None or request.system == recorded_system:
-        return options
-    if replacement := find_replacement(recorded_system, request.system):
-        return replace(options, replacements=(replacement,))
-    return replace(options, system=request.system)
-
-
-def find_replacement(old: str, new: str) -> tuple[str, str] | None:
-    """Return the sentences in which two prompts differ, as they were and as they are.
-
-    Replacing only those keeps what else is special to a similar run's prompt, such as its date. Returns None if they
-    are not in one paragraph, since a prompt's paragraphs may be separate parts of the request, or if they occur twice.
-    """
-    same_start = _count_same_start(old, new)
-    same_end = _count_same_start(old[same_start:][::-1], new[same_start:][::-1])
-    boundaries = [match.end() for match in re.finditer(r"[.!?]\s+|\n+", old)]
-    start = max((place for place in boundaries if place < same_start), default=0)
-    end = min((place for place in boundaries if place > len(old) - same_end), default=len(old))
-    end = max(len(old[:end].rstrip()), len(old) - same_end)
-
-    sentences = old[start:end]
-    if not sentences.strip() or "\n\n" in sentences or old.count(sentences) > 1:
-        return None
-    return sentences, new[start : end + len(new) - len(old)]
-
-
-def _count_same_start(first: str, second: str) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    return with_system_edit(options, recorded_system, request.system)
 
 
 def _describe_limits(max_replays: int, at_most: CostEstimate, resumed: int) -> list[str]:
@@ -346,13 +306,3 @@ def _describe_limits(max_replays: int, at_most: CostEstimate, resumed: int) -> l
     if resumed:
         sentences.append(f"It resumes after {format_count(resumed, 'replay')}, whose cost counts against the budget.")
     return sentences
-
-
-def _build_quote(estimate: CostEstimate, sentences: list[str], warnings: list[str]) -> CostQuote:
-    budget = None
-    if estimate.cost_usd is None:
-        sentences = [*sentences, f"No price is known for {format_list(estimate.unpriced)}, so no budget can hold."]
-    else:
-        budget = max(_LEAST_SUGGESTED_BUDGET, math.ceil(_BUDGET_FACTOR * estimate.cost_usd))
-    amount = format_cost(estimate.cost_usd)
-    return CostQuote(amount=amount, text=" ".join(sentences), budget=budget, warnings=tuple(warnings))

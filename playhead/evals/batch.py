@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
+from playhead.schemas.errors import PlayheadError
 from playhead.session.process import ProcessResult, run_process
 from playhead.session.reaper import Reaper
 
@@ -18,6 +19,19 @@ _ResultT = TypeVar("_ResultT")
 
 _POLL_SECONDS = 0.1
 _SPARE_THREADS = 4  # asyncio looks up host names in the same pool that the jobs use
+
+
+class ReplaysCancelledError(PlayheadError):
+    """The caller's `stop` was set. The replays that had ended are saved."""
+
+    def __init__(self) -> None:
+        super().__init__("the replays were cancelled. Start them again with the same options to resume.")
+
+
+def raise_if_stopped(stop: threading.Event | None) -> None:
+    """Raise ReplaysCancelledError if `stop` is set. Called from `on_poll`, that cancels a batch."""
+    if stop and stop.is_set():
+        raise ReplaysCancelledError
 
 
 class JobAdmission(enum.Enum):

@@ -1,21 +1,23 @@
 """Runs `playhead compare`: replays each recording on a new model and, as a control, on its original model."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.formatting import format_count
-from playhead.evals.batch import run_batch
+from playhead.evals.batch import raise_if_stopped, run_batch
 from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
+from playhead.evals.compare_plan import CompareOptions, Destinations, build_plan, name_edits
+from playhead.evals.compare_progress import CompareProgress, ComparisonStatus, TrialKey, lock_comparison
 from playhead.evals.compare_replays import Replayer, ReplayResources, check_prices, create_replayer, unstarted_trial
 from playhead.evals.comparison import ComparedRun, Comparison, ComparisonTrial, build_comparison
 from playhead.evals.evaluators.registry import create_evaluator
-from playhead.evals.resume import find_comparison_progress, read_progress
+from playhead.evals.resume import find_comparison_progress
 from playhead.formats.recording import Recording
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
@@ -25,27 +27,9 @@ from playhead.replay.budget import BUDGET_SPENT, ReservingBudget
 from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
 from playhead.replay.engine.engine import live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.progress_file import SpendingLedger, append_progress
+from playhead.replay.progress_file import SpendingLedger
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import new_id, now
-
-
-@dataclass(frozen=True, kw_only=True)
-class CompareOptions:
-    """The options of `playhead compare` that a single replay does not have."""
-
-    control: bool = False
-    check: Sequence[str] = ()
-    evaluators: Sequence[str] = ()
-    budget: float | None = None
-    jobs: int = 4
-    fresh: bool = False
-    timeout_seconds: float = 600
-    """How long the user's command may take over one run."""
-    selection: Sequence[object] = ()
-    """The filters that chose the runs. Empty if the user named the runs. With filters, the comparison can resume even
-    after new runs were recorded.
-    """
+from playhead.schemas.exchange import now
 
 
 class Estimate(CostEstimate, frozen=True, kw_only=True):
@@ -60,16 +44,11 @@ class Estimate(CostEstimate, frozen=True, kw_only=True):
     """How many of them are already done."""
 
 
-class _TrialKey(NamedTuple):
-    run: str
-    is_control: bool
-
-
 @dataclass(frozen=True)
 class _Job:
     """A replay that still has to run."""
 
-    key: _TrialKey
+    key: TrialKey
     recording: Recording
     replayer: Replayer
     estimates: list[CallEstimate]
@@ -99,14 +78,17 @@ class CompareRunner:
             create_evaluator(name, self._config, context.environment, None) for name in options.evaluators
         ]
 
-        selection = options.selection or sorted(recording.run for recording in recordings)
-        path = find_comparison_progress(
-            context.home.comparisons, replay_options, selection, options.check, self._config, options.evaluators
-        )
-        self._progress = CompareProgress(path, options.fresh)
+        self.file_of_runs = self._find_progress_file(sorted(recording.run for recording in recordings))
+        """The progress file that the comparison has if its runs are named, and not chosen by filters."""
+        path = self.file_of_runs
+        if options.progress_file:
+            path = options.progress_file
+        elif options.selection:
+            path = self._find_progress_file(options.selection)
+        self.progress = CompareProgress(path, options.fresh)
 
         self._titles = {recording.run: "" for recording in recordings}
-        self._trials: dict[_TrialKey, ComparisonTrial] = {}
+        self._trials: dict[TrialKey, ComparisonTrial] = {}
         self._jobs: list[_Job] = []
         self._resumed = 0
         for recording in recordings:
@@ -118,11 +100,19 @@ class CompareRunner:
             raise PlayheadError(reason)
         if reason := self._why_none_can_start(is_control=True):
             raise PlayheadError(f"--control: {reason}")
+        self.destinations = Destinations(recordings, replay_options, options, self._config)
+
+    def _find_progress_file(self, selection: Sequence[object]) -> Path:
+        folder = self._context.home.comparisons
+        options = self._options
+        return find_comparison_progress(
+            folder, self._replay_options, selection, options.check, self._config, options.evaluators
+        )
 
     def _prepare(self, recording: Recording, is_control: bool) -> None:
         """Queue one replay, unless it cannot start or was done before the comparison was interrupted."""
-        key = _TrialKey(recording.run, is_control)
-        tags = {"comparison": self._progress.id, "arm": "candidate"}
+        key = TrialKey(recording.run, is_control)
+        tags = {"comparison": self.progress.id, "arm": "candidate"}
         options = self._replay_options
         if is_control:
             tags["arm"] = "control"
@@ -136,14 +126,14 @@ class CompareRunner:
             return
 
         self._titles[recording.run] = replayer.title[:200]
-        if key not in self._progress.done:
+        if key not in self.progress.done:
             estimates = list(replayer.estimate_calls())
             if self._evaluators and not is_control:
                 judging = estimate_judging(self._evaluators, read_recorded_sample(recording, replayer.config))
                 estimates += 2 * judging  # for the recording and for its replay
             self._jobs.append(_Job(key, recording, replayer, estimates))
             return
-        self._trials[key] = self._progress.done[key]
+        self._trials[key] = self.progress.done[key]
         if not is_control:
             self._resumed += 1
 
@@ -162,6 +152,11 @@ class CompareRunner:
         """What the user should know before the replays start, such as which tools will really run."""
         return list(dict.fromkeys(warning for job in self._jobs for warning in job.replayer.warnings))
 
+    @property
+    def refusals(self) -> list[str]:
+        """Why each of the runs that cannot be replayed with the change cannot."""
+        return [trial.reason for key, trial in self._trials.items() if not key.is_control and not trial.replay]
+
     def estimate(self) -> Estimate:
         calls = []
         for job in self._jobs:
@@ -172,14 +167,48 @@ class CompareRunner:
         """Raise PlayheadError if there is a budget, but a model has no known price."""
         check_prices(estimate, self._options.budget)
 
-    def run(self, on_replay: Callable[[], None]) -> Comparison:
-        """Run the replays that are left and store the report. `on_replay` is called as each replay ends."""
+    def status(self) -> ComparisonStatus:
+        """Return how far `run` has got."""
+        return self.progress.status(is_running=True)
+
+    def run(
+        self,
+        on_replay: Callable[[], None],
+        stop: threading.Event | None = None,
+        on_start: Callable[[], None] | None = None,
+    ) -> Comparison:
+        """Run the replays that are left and store the report.
+
+        `on_start` is called before the first replay, and `on_replay` as each one ends. Raises
+        ComparisonRunningError if the comparison is running elsewhere, and ReplaysCancelledError once `stop` is set.
+        """
+        with contextlib.ExitStack() as locks:
+            # The second lock also keeps out a start that chose the same runs in another way.
+            for path in dict.fromkeys([self.progress.path, self.file_of_runs]):
+                locks.enter_context(lock_comparison(path))
+            self._begin()
+            if on_start:
+                on_start()
+            return self._run_trials(on_replay, stop)
+
+    def _begin(self) -> None:
+        done = sum(trial.replay is not None for trial in self._trials.values())
+        plan = build_plan(
+            self._replay_options,
+            self._options,
+            self._config,
+            self._context.environment,
+            replays=done + self.replays_left,
+            destinations=self.destinations,
+        )
+        self.progress.begin(plan, self._titles)
+
+    def _run_trials(self, on_replay: Callable[[], None], stop: threading.Event | None) -> Comparison:
         home = self._context.home
-        self._progress.begin()
-        ledger = SpendingLedger(self._progress.path)
+        ledger = self.progress.ledger
         budget = ReservingBudget(self._options.budget, ledger)
         with JournalWriter(home, self._config.journal.max_bytes) as journal:
-            resources = ReplayResources(UpstreamTransport(LocalServer.find(home)), journal, budget, self._progress.path)
+            resources = ReplayResources(UpstreamTransport(LocalServer.find(home)), journal, budget, self.progress.path)
             checker = RunChecker(
                 self._options.check, self._options.evaluators, self._context, self._config, journal, budget
             )
@@ -193,6 +222,7 @@ class CompareRunner:
                 functools.partial(self._run_trial, resources, checker),
                 concurrency=self._options.jobs,
                 on_result=lambda _: on_replay(),
+                on_poll=lambda running: raise_if_stopped(stop),
                 cleanup=close,
             )
             self._trials |= {job.key: trial for job, trial in zip(self._jobs, trials, strict=True)}
@@ -200,10 +230,11 @@ class CompareRunner:
             comparison = self._build_report(ledger)
             unfinished = sum(trial.unfinished for trial in trials)
             if unfinished:
-                comparison = replace(comparison, notes=[_how_to_resume(unfinished, budget), *comparison.notes])
+                advice = _how_to_resume(unfinished, budget, self._options.invocation is not None)
+                comparison = replace(comparison, notes=[advice, *comparison.notes])
             journal.append(EventEntry(comparison.as_event(None, now(), comparison.id)))
         if not unfinished:
-            self._progress.remove()
+            self.progress.remove()
         return comparison
 
     async def _run_trial(self, resources: ReplayResources, checker: RunChecker, job: _Job) -> ComparisonTrial:
@@ -216,14 +247,14 @@ class CompareRunner:
             if not job.key.is_control:
                 trial = await checker.check_trial(job.recording, played, job.replayer.config)
         if not trial.unfinished:
-            self._progress.save_trial(job.key, trial)
+            self.progress.save_trial(job.key, trial)
         return trial
 
     def _build_report(self, ledger: SpendingLedger) -> Comparison:
         results = []
         for run, title in self._titles.items():
-            trial = self._trials[_TrialKey(run, is_control=False)]
-            control = self._trials.get(_TrialKey(run, is_control=True))
+            trial = self._trials[TrialKey(run, is_control=False)]
+            control = self._trials.get(TrialKey(run, is_control=True))
             results.append(ComparedRun(run, title, trial, control))
 
         # Under a budget, a call of unknown cost counts as its whole reservation. Without a budget, nothing is reserved.
@@ -231,8 +262,9 @@ class CompareRunner:
         has_upper_bound = spending.usd is None and self._options.budget is not None
         return build_comparison(
             results,
-            id=self._progress.id,
+            id=self.progress.id,
             model=self._replay_options.model or "",
+            edited=name_edits(self._replay_options),
             mode=self._replay_options.mode,
             has_check=bool(self._options.check or self._options.evaluators),
             spent_usd=round(ledger.spent, 10) if has_upper_bound else spending.usd,
@@ -252,38 +284,9 @@ def _control_options(options: ReplayOptions) -> ReplayOptions:
     return replace(options, model=RECORDED, system=None, replacements=(), descriptions={}, parameters={})
 
 
-def _how_to_resume(unfinished: int, budget: ReservingBudget) -> str:
-    action = "with a higher --budget" if budget.has_run_out else "again"
-    return f"{format_count(unfinished, 'replay')} could not finish; run the same command {action} to do only those"
-
-
-class _CompareProgressLine(Struct, omit_defaults=True):
-    """A line of the progress file: the comparison's id, or a finished replay. `SpendingLedger` has the other lines."""
-
-    id: str = ""
-    run: str = ""
-    is_control: bool = False
-    trial: ComparisonTrial | None = None
-
-
-class CompareProgress:
-    """What a comparison has done so far. It is saved as it happens, so that the same command can resume."""
-
-    def __init__(self, path: Path, is_fresh: bool) -> None:
-        self.path = path
-        self._is_fresh = is_fresh
-        lines = [] if is_fresh else list(read_progress(path, _CompareProgressLine))
-        self.id = next((line.id for line in lines if line.id), None) or new_id()
-        self.done = {_TrialKey(line.run, line.is_control): line.trial for line in lines if line.trial}
-
-    def begin(self) -> None:
-        """Start saving. An old file is removed unless this comparison resumes from it."""
-        if self._is_fresh:
-            self.remove()
-        append_progress(self.path, _CompareProgressLine(id=self.id))
-
-    def save_trial(self, key: _TrialKey, trial: ComparisonTrial) -> None:
-        append_progress(self.path, _CompareProgressLine(run=key.run, is_control=key.is_control, trial=trial))
-
-    def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
+def _how_to_resume(unfinished: int, budget: ReservingBudget, has_command_line: bool) -> str:
+    if has_command_line:
+        action = "run the same command " + ("with a higher --budget" if budget.has_run_out else "again")
+    else:
+        action = "resume it with a higher budget" if budget.has_run_out else "resume it"
+    return f"{format_count(unfinished, 'replay')} could not finish; {action} to do only those"

@@ -1,11 +1,11 @@
 """The report of `playhead compare`, and how it is computed from the replays."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from playhead.analysis.formatting import format_cost
+from playhead.analysis.formatting import format_cost, format_list
 from playhead.analysis.statistics import (
     Differences,
     Interval,
@@ -14,10 +14,12 @@ from playhead.analysis.statistics import (
     wilson_interval,
 )
 from playhead.replay.budget import Spending
-from playhead.replay.options import Mode
+from playhead.replay.options import RECORDED, Mode
 from playhead.replay.report import ChangedCall, RunFigures, Verdict, VerdictCounts, count_verdicts
 from playhead.schemas.events import EventData
 from playhead.wire.neutral import RequestChange
+
+MetricName = Literal["cost_usd", "tokens", "latency_ms"]
 
 
 class ComparisonTrial(Struct, frozen=True, kw_only=True):
@@ -64,6 +66,13 @@ class ComparisonTrial(Struct, frozen=True, kw_only=True):
         """Whether the replay seems to have stopped at a new tool call, for which the recording has no result."""
         has_new_call = any(call.change == "added" for call in self.changed_calls)
         return self.verdict == "inconclusive" and not self.unfinished and has_new_call
+
+    def before_and_after(self, name: MetricName) -> tuple[float | None, float | None]:
+        """Return a figure of the recording and of the replay. Either is None if it is unknown."""
+        metric = _METRICS[name]
+        before = metric(self.before) if self.before else None
+        after = metric(self.after) if self.after else None
+        return before, after
 
 
 class ComparedRun(Struct, frozen=True):
@@ -142,6 +151,8 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     """The comparison's id, which its replays have as the tag `comparison`."""
     model: str
     """The new model, as given to `--model`."""
+    edited: list[str] = field(default_factory=list)
+    """What the replays had edited, in words: the prompt, tools' descriptions or parameters."""
     mode: Mode
     """The value of `--mode`."""
     side_effects: list[SideEffect]
@@ -191,6 +202,10 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
     The other figures include them."""
 
     @property
+    def candidate(self) -> str:
+        return describe_candidate(self.model, self.edited)
+
+    @property
     def spent_text(self) -> str:
         return format_spent(self.spent_usd, self.spent_at_least_usd, self.spent_is_a_bound)
 
@@ -202,6 +217,15 @@ class Comparison(EventData, frozen=True, kw_only=True, omit_defaults=False):
         if self.counts.inconclusive or self.unjudged or has_unfinished_control:
             return 3
         return 0
+
+
+def describe_candidate(model: str, edited: Sequence[str]) -> str:
+    """Name what a comparison tries: a model, some edits, or both."""
+    if not edited:
+        return "The recorded model" if model == RECORDED else model
+    if model == RECORDED:
+        return f"An edit of {format_list(edited)}"
+    return f"{model} with an edit of {format_list(edited)}"
 
 
 def format_spent(spent_usd: float | None, at_least_usd: float, is_a_bound: bool) -> str:
@@ -224,6 +248,7 @@ def build_comparison(
     spent_is_a_bound: bool,
     resumed: int,
     spent_at_least_usd: float = 0.0,
+    edited: Sequence[str] = (),
 ) -> Comparison:
     """Compute a comparison's figures from the result of each run."""
     trials = [result.trial for result in results]
@@ -243,6 +268,7 @@ def build_comparison(
     return Comparison(
         id=id,
         model=model,
+        edited=list(edited),
         mode=mode,
         side_effects=side_effects,
         runs=len(results),
@@ -323,6 +349,9 @@ def _latency(figures: RunFigures) -> float | None:
     return figures.latency_ms
 
 
+_METRICS: dict[MetricName, _Metric] = {"cost_usd": _cost, "tokens": _tokens, "latency_ms": _latency}
+
+
 def _after_and_before(trial: ComparisonTrial, metric: _Metric) -> tuple[float, float] | None:
     """Return a metric of the replay and of the recording, if the trial is conclusive and both are known."""
     if trial.verdict == "inconclusive" or trial.after is None or trial.before is None:
@@ -399,6 +428,7 @@ SELECTIONS = {
     "different": Selection("Runs that differ", lambda result: result.trial.verdict == "different"),
     "inconclusive": Selection("Inconclusive runs", lambda result: result.trial.verdict == "inconclusive"),
     "turns": Selection("Runs with a turn that was judged", lambda result: result.trial.turns > 0),
+    "turns_agreed": Selection("Runs with a turn that agrees", lambda result: result.trial.turns_agreed > 0),
     "side_effects": Selection("Runs with a changed call that has side effects", _has_side_effects),
     "simulated": Selection("Runs with a verdict that rests on simulation", _is_simulated),
     "controlled": Selection("Runs that both models finished", _both_finished),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from playhead.dashboard.why_work import find_replacement
+from playhead.dashboard.job_requests import find_replacement
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from playhead.analysis.statistics import Differences
-from playhead.evals.compare import CompareOptions, CompareRunner
+from playhead.evals.compare import CompareRunner
+from playhead.evals.compare_plan import CompareOptions
 from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_comparison
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter

@@ -12,7 +12,8 @@ from starlette.routing import BaseRoute
 from playhead.dashboard.routes import (
     actions,
     calls,
-    evals,
+    comparisons,
+    experiments,
     failures,
     jobs,
     operations,
@@ -45,8 +46,8 @@ REGISTRIES = (
     failures.routes,
     stats.figure_routes,
     versions.routes,
-    evals.comparison_routes,
-    evals.experiment_routes,
+    comparisons.routes,
+    experiments.routes,
     operations.routes,
 )
 

@@ -48,7 +48,7 @@ def job(services: AppServices, id: JobId) -> Job:
 def cancel(services: AppServices, id: JobId) -> Job:
     """Cancel a job.
 
-    A proof and the trial of a fix keep the replays that have ended. To resume, post the job's `request` again.
+    A comparison, a proof and a fix keep the replays that have ended. To resume, post the job's `request` again.
     """
     services.jobs.cancel(id)
     return job(services, id)

@@ -283,7 +283,7 @@ class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False
     variants: dict[str, VariantReport]
     """The result of each variant, by its name."""
     results: list[Trial] = field(default_factory=list)
-    """Every trial. The JSON API leaves this empty, because each trial is stored as a run."""
+    """Every trial. The JSON API leaves this empty, and lists them under `/api/experiments/ID/trials`."""
 
     @property
     def spending(self) -> Spending:

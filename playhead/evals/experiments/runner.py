@@ -101,7 +101,7 @@ class ExperimentRunner:
             trial_runner = self._start_services(stack)
             self._store_report(trial_runner.journal, "its trials have only begun")
             self._run_trials(trial_runner, on_trial)
-            report = self._store_report(trial_runner.journal, self._why_unfinished())
+            report = self._store_report(trial_runner.journal, self._why_unfinished(), with_trials=True)
         if report.complete:
             averages = {
                 name: TrialAverage(variant.mean_seconds, variant.mean_cost_usd)
@@ -212,12 +212,16 @@ class ExperimentRunner:
     def _is_report_due(self) -> bool:
         return time.monotonic() >= self._next_report_at and len(self._progress.done) >= self._trials_for_next_report
 
-    def _store_report(self, journal: Sink, why_unfinished: str) -> ExperimentReport:
-        """Build a report and journal it, so that the dashboard can show the experiment while it runs."""
+    def _store_report(self, journal: Sink, why_unfinished: str, with_trials: bool = False) -> ExperimentReport:
+        """Build a report and journal it, so that the dashboard can show the experiment while it runs.
+
+        Only the last report is stored `with_trials`, since each earlier one would repeat them.
+        """
         started = time.monotonic()
         builder = ReportBuilder(self._experiment, self._progress, self._options.dashboard)
         report = builder.build(self._resumed, why_unfinished)
-        journal.append(EventEntry(replace(report, results=[]).as_event(None, now(), report.id)))
+        stored = report if with_trials else replace(report, results=[])
+        journal.append(EventEntry(stored.as_event(None, now(), report.id)))
 
         # No trial starts while a report is built, so a large experiment reports less often.
         seconds = time.monotonic() - started

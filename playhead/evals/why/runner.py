@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import shorten
-from playhead.evals.batch import BatchLoop, open_batch_loop
+from playhead.evals.batch import BatchLoop, open_batch_loop, raise_if_stopped
 from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
 from playhead.evals.compare_replays import PlayedRun, Replayer, ReplayResources, check_prices, create_replayer
 from playhead.evals.evaluators.registry import create_evaluator
@@ -48,13 +48,6 @@ _MAX_NOTE_LENGTH = 500
 
 _JobT = TypeVar("_JobT")
 _ResultT = TypeVar("_ResultT")
-
-
-class ReplaysCancelledError(PlayheadError):
-    """The caller's `stop` was set. The replays that had ended are saved."""
-
-    def __init__(self) -> None:
-        super().__init__("the replays were cancelled. Start them again with the same options to resume.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -294,12 +287,8 @@ class ScoringSession:
         run_job: Callable[[_JobT], Coroutine[Any, Any, _ResultT]],
         on_result: Callable[[_ResultT], None] | None = None,
     ) -> list[_ResultT]:
-        self._raise_if_stopped()
-        return self._loop.run(jobs, run_job, on_result=on_result, on_poll=lambda _: self._raise_if_stopped())
-
-    def _raise_if_stopped(self) -> None:
-        if self._stop and self._stop.is_set():
-            raise ReplaysCancelledError
+        raise_if_stopped(self._stop)
+        return self._loop.run(jobs, run_job, on_result=on_result, on_poll=lambda _: raise_if_stopped(self._stop))
 
     async def _replay_once(self, series: ReplaySeries) -> ScoredReplay:
         likely_cost = sum(call.cost_usd or 0.0 for call in series.estimates)

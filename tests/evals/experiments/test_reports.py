@@ -1,6 +1,7 @@
 """One experiment, in the terminal, as Markdown, in the store and on its page."""
 
 import re
+from urllib.parse import urlencode
 
 import jsonschema_rs
 import pytest
@@ -85,6 +86,18 @@ def test_each_trial_is_a_run_with_tags_and_a_score_and_stays_out_of_the_overview
     assert ran.serve.api(f"experiments/{experiment_id}")["experiment"] == ran.report | {"results": []}
 
 
+def test_the_trials_behind_a_figure_are_those_that_it_counted(ran):
+    def listed(**query):
+        return ran.serve.api(f"experiments/{ran.report['id']}/trials?{urlencode(query)}")
+
+    for name, variant in ran.report["variants"].items():
+        for tier, metrics in {"": variant, **variant["tiers"]}.items():
+            assert listed(variant=name, tier=tier, only="passed")["total"] == metrics["successes"]
+            assert listed(variant=name, tier=tier, only="judged")["total"] == metrics["trials"] - metrics["unjudged"]
+        seconds = [trial["seconds"] for trial in listed(variant=name)["trials"]]
+        assert sum(seconds) / len(seconds) == pytest.approx(variant["mean_seconds"])
+
+
 def test_the_report_is_as_the_api_describes_it(ran):
     spec, page = ran.serve.api("openapi.json"), ran.serve.api(f"experiments/{ran.report['id']}")
     schema = spec["paths"]["/api/experiments/{id}"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
@@ -108,6 +121,16 @@ def test_the_page_plots_the_intervals_and_leads_to_a_pair_side_by_side(ran):
         bar, zero = (plot.locator(part).bounding_box() for part in (".bar", ".zero"))
         assert bar["x"] + bar["width"] < zero["x"]
         assert not overflows(page)
+        page.set_viewport_size({"width": 400, "height": 800})
+        row = page.locator("#overall tbody tr", has_text="no-planner")
+        expect(page.locator("#overall table.stacked")).to_be_visible()
+        assert not overflows(page)
+        for figure, trials in [("0%", 0), ("9", 9)]:
+            row.get_by_role("link", name=figure, exact=True).click()
+            expect(page.locator("h1")).to_contain_text(f"{trials} trials of no-planner")
+            expect(page.locator("tbody tr")).to_have_count(trials)
+            page.go_back()
+        page.set_viewport_size({"width": 1440, "height": 800})
         page.get_by_text("helped 0 tasks and hurt 8").click()
         page.get_by_role("link", name="<img src=x").click()
         page.wait_for_url("**/diff?*")

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
+from playhead.evals.batch import ReplaysCancelledError
 from playhead.evals.why.proof import ProofOptions, Prover
-from playhead.evals.why.runner import ReplaysCancelledError
 from playhead.formats.tape import read_tape
 from playhead.schemas.errors import PlayheadError
 from support.bench import Bench
