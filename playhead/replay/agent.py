@@ -51,6 +51,7 @@ from playhead.replay.sealing import ToolSeal
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
+from playhead.replay.unchecked import tag_if_unchecked
 from playhead.replay.unrecorded_tools import UnrecordedTools
 from playhead.replay.usage import TapeUsage, summarize_usage
 from playhead.schemas.events import Exited, Started
@@ -95,7 +96,6 @@ class CommandAgent:
         tags: Mapping[str, str] | None = None,
         budget: SharedBudget | None = None,
     ) -> None:
-        self._tags = dict(tags or {})
         self._budget = budget
         self._recording = recording
         self._options = options
@@ -109,7 +109,9 @@ class CommandAgent:
         self.config = with_recorded_rules(self.bindings.build_config(), recording)
         self._rules = self.config.rules or Rules()
         self.swap_targets = self.bindings.swap_targets(self.config) if options.is_live else {}
-        self._dialogue = read_conversation(read_ended_run(recording, self.config), recording)
+        original = read_ended_run(recording, self.config)
+        self._tags = {**(tags or {}), **tag_if_unchecked(original, has_agent=True)}
+        self._dialogue = read_conversation(original, recording)
         self._task = task_as_variable(find_task(recording), options.command)
 
         check_live_from(options.live_from, len(tape.steps))

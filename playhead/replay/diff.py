@@ -29,6 +29,7 @@ from playhead.replay.comparator import (
 from playhead.replay.matching.calls import RecordedCalls
 from playhead.replay.matching.normal_form import Ignores
 from playhead.replay.report import ChangedCall, RunFigures
+from playhead.replay.unchecked import skips_failure
 from playhead.schemas.events import EventData
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.runs import Finding, Run, Status, Step
@@ -38,8 +39,6 @@ from playhead.wire.requests import PromptReader
 
 DifferenceKind = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]
 
-# These failures come from the agent's own code, so a replay with no agent cannot have them.
-_AGENT_FAILURES = ("gate_failed", "crash", "limit", "history_dropped")
 _MAX_EXACTLY_ALIGNED_TURNS = 1000
 
 
@@ -427,13 +426,6 @@ def _identity_of(cause: Finding) -> str:
 
 def is_not_checked_again(original: Run, replay: Run) -> bool:
     """Return whether the replay could not have had the original's failure, whatever its model did."""
-    cause = original.cause
-    if not cause or not replay.replay_of:
+    if not replay.replay_of or replay.passed is not None:
         return False
-    if cause.kind == "failed_score":
-        return replay.passed is None
-    if replay.command:
-        return False
-    agent_crashed = cause.kind == "unanswered_call" and bool(original.exit_code)
-    no_model_asked_for_it = any(step.id == cause.step and not (step.api or step.parent) for step in original.steps)
-    return cause.kind in _AGENT_FAILURES or agent_crashed or no_model_asked_for_it
+    return skips_failure(original, has_agent=bool(replay.command))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from playhead.analysis.formatting import brief_facts, format_error, step_name
+from playhead.analysis.formatting import brief_facts, format_error, step_label
 from playhead.analysis.transcript import MIN_LINE_CHARS, TranscriptLine, argument_lines, clip_lines, outcome_lines
 from playhead.analysis.word_diff import DiffSpan, word_diff
 from playhead.replay.comparator import step_number
@@ -265,7 +265,7 @@ def _build_cell(step: Step | None, sources: Mapping[str, Origin], text_length: i
     return DiffCell(
         step=step.id,
         n=step.n,
-        name=step_name(step),
+        name=step_label(step),
         is_tool=step.tool is not None,
         source=sources.get(step.id),
         facts=brief_facts(step),

@@ -46,6 +46,7 @@ from playhead.replay.result import EngineReplayResult, rests_on_simulation
 from playhead.replay.simulation.simulator import SimulatorPlan
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_target, settings_with_default_keys
+from playhead.replay.unchecked import tag_if_unchecked
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import new_id
@@ -97,7 +98,8 @@ class EngineAgent:
         self._conversations = find_conversations(recording, self.recorded, options, self._comparator.is_answer_tool)
         recorded_start = Started.find_latest(recording.events)
         inherited_tags = recorded_start.route_tags if recorded_start else {}
-        self._started = Started([], dict(tags or {}), replay_of=self.recorded.id, inherited_tags=inherited_tags)
+        tags = {**(tags or {}), **tag_if_unchecked(self.recorded, has_agent=False)}
+        self._started = Started([], tags, replay_of=self.recorded.id, inherited_tags=inherited_tags)
 
         check_live_from(options.live_from, len(self.recorded.steps))
         check_selection(options, self.recorded.steps)
