@@ -115,7 +115,7 @@ class ModelSwap:
             self._changes.adapted(f"{api} is translated to {swapped.target_api}")
             is_stream = framing != "json"
             translated = self._translator.translate_request(api, swapped.target_api, body, is_stream, self._changes)
-            translated_call = call.with_request(_request_in_other_api(call.request, swapped.target_api, framing))
+            translated_call = call.with_request(request_in_other_api(call.request, swapped.target_api, framing))
             response = await self._send_adapted(swapped, translated_call, translated.body)
             response = await self._translate_response(response, swapped, translated, framing, call.exchange.id)
 
@@ -219,7 +219,7 @@ class ModelSwap:
         return TapeResponse(200, [("content-type", content_type(framing))], encoded)
 
 
-def _request_in_other_api(request: Request, api: Api, framing: Framing) -> Request:
+def request_in_other_api(request: Request, api: Api, framing: Framing) -> Request:
     """Start a request for another API. Of the caller's headers, only those with its API key are kept."""
     key_headers = [pair for pair in request.headers if pair[0] in _KEY_HEADERS]
     headers = (("content-type", "application/json"), *key_headers, *get_provider(api).default_headers)

@@ -9,9 +9,11 @@ from fastapi import Path, Request, Response
 from playhead.analysis.reading.responses import response_message
 from playhead.analysis.transcript import Turn, build_full_turn, find_image
 from playhead.dashboard.routing import AppServices, RouteRegistry, StepId
+from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
 from playhead.formats.recording import Recording
 from playhead.proxy.addressing import without_secrets
+from playhead.replay.sent_request import as_sent
 from playhead.replay.swap_targets import default_key_variables
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, get_header
@@ -53,14 +55,14 @@ def turn(services: AppServices, id: StepId) -> Turn:
 @routes.private("GET", "steps/{id}/curl")
 def curl(request: Request, services: AppServices, id: str) -> Response:
     """Return a curl command that sends a step's request through the proxy again."""
-    [exchange] = _read_call(services.database(), id).exchanges()
+    exchange = _read_as_sent(services, id)
     if exchange.request.method in (HOOK, STDIO):
         raise PlayheadError("this step was not an HTTP request, so it has no curl command. Open its request instead.")
     base_url = services.proxy.base_urls_for(request).get(exchange.upstream)
     if not base_url:
         raise PlayheadError(f"this server has no upstream '{exchange.upstream}'. Add it with --upstream NAME=URL.")
 
-    body_url = f"{request.base_url}api/steps/{quote_segment(id)}/request"
+    body_url = f"{request.base_url}api/steps/{quote_segment(id)}/sent"
     command = _format_curl(exchange, base_url, body_url, services.recorder.config, bool(services.access.token))
     return Response(command.encode("utf-8", "replace") + b"\n", media_type="text/plain")
 
@@ -81,6 +83,17 @@ def image(services: AppServices, id: str, key: str) -> Response:
         raise NotFoundError(f"step {id} has no such image. Its transcript has their keys.")
     media_type, data = found
     return Response(data, 200, {"cache-control": "private, max-age=3600"}, media_type)
+
+
+@routes.get("/api/steps/{id}/sent")
+def sent(services: AppServices, id: StepId) -> Response:
+    """Get the body of a step's request as it went upstream.
+
+    If a replay or a route sent the call to another model, the body is rebuilt for that model and its API. It then lacks
+    what `--set` and a command's other edits changed. For any other call, it is the same as `request`.
+    """
+    request = _read_as_sent(services, id).request
+    return Response(request.body, media_type=_safe_media_type(get_header(request.headers, "content-type")))
 
 
 @routes.get("/api/steps/{id}/{side}")
@@ -117,6 +130,11 @@ def _read_call(database: Database, step_id: str) -> Recording:
             )
         step_id = tool.exchanges[-1]
     return get_recording(database, get_stored_step(database, step_id).run, step_id)
+
+
+def _read_as_sent(services: Services, step_id: str) -> Exchange:
+    [exchange] = _read_call(services.database(), step_id).exchanges()
+    return as_sent(exchange, services.recorder.config)
 
 
 def _safe_media_type(recorded: str | None) -> str:

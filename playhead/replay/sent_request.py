@@ -1,0 +1,64 @@
+"""Rebuilds the request that went upstream, for a call that a replay or a route sent to another model.
+
+A recording has each request as its caller wrote it, so that the caller can be replayed. The request is rebuilt with
+the code that sent it. That restores the upstream, the model, the API and what was adapted to the model. It does not
+restore a field that the model refused, or what `--set` and a command's other edits changed: a report lists those.
+"""
+
+from msgspec.structs import replace
+
+from playhead.replay.swap import request_in_other_api
+from playhead.replay.swap_targets import SwapTarget, choose_api
+from playhead.schemas import jsontext
+from playhead.schemas.exchange import Exchange, Request
+from playhead.schemas.messages import Api
+from playhead.schemas.settings import Config
+from playhead.wire.neutral import RequestChanges
+from playhead.wire.options import retarget_body
+from playhead.wire.providers.registry import detect_api, get_provider, get_translation
+from playhead.wire.requests import read_requested_model
+from playhead.wire.translation import edits
+from playhead.wire.translation.translator import Translator
+from playhead.wire.values import as_dict
+
+
+def as_sent(exchange: Exchange, config: Config) -> Exchange:
+    """Return the exchange with the upstream and the request of its last attempt."""
+    api = detect_api(exchange.request)
+    attempt = exchange.attempts[-1] if exchange.attempts else None
+    if not api or not attempt or not attempt.model or exchange.request.encoded:
+        return exchange
+    is_other_upstream = attempt.upstream != exchange.upstream
+    if not is_other_upstream and attempt.model == read_requested_model(exchange.request):
+        return exchange
+
+    request = exchange.request
+    configured = config.models.get(attempt.target)
+    target = SwapTarget(attempt.target, attempt.upstream, attempt.model, configured.max_output if configured else None)
+    if exchange.swapped and target.upstream in config.upstreams:
+        target_api = choose_api(target, api, exchange.upstream, config)
+        request = _adapt(request, api, target_api, target)
+        api = target_api
+
+    provider = get_provider(api)
+    path = provider.retarget_path(request.path, target.model, exchange.sent_to if is_other_upstream else None)
+    must_name_model = is_other_upstream and provider.has_model_in_body
+    body = retarget_body(request.body, target.model, target.max_output, must_name_model)
+    return replace(exchange, upstream=target.upstream, request=replace(request, path=path, body=body))
+
+
+def _adapt(request: Request, api: Api, target_api: Api, target: SwapTarget) -> Request:
+    """Translate a request and fit it to its target, as `ModelSwap` does."""
+    changes = RequestChanges()
+    body = as_dict(jsontext.loads_or_none(request.body))
+    if target_api != api:
+        framing = get_translation(api).detect_framing(request, body)
+        body = Translator().translate_request(api, target_api, body, framing != "json", changes).body
+        request = request_in_other_api(request, target_api, framing)
+    elif get_provider(api).omits_stream_usage(body):
+        body = get_provider(api).with_stream_usage(body)
+
+    translation = get_translation(target_api)
+    body = edits.strip_foreign_output(target_api, body, target.model, set(), changes)
+    body = translation.fit_request(translation.normalize(body), target.model, request.headers, changes)
+    return replace(request, body=jsontext.dumps(body))
