@@ -10,7 +10,8 @@ from playhead.analysis.conversation import read_conversation
 from playhead.analysis.formatting import format_count
 from playhead.analysis.runs import step_numbers
 from playhead.cli.inputs import load_home_and_config, open_store
-from playhead.evals.suites.file import NEEDS_COMMAND, SuiteEditor, tape_name
+from playhead.evals.suites.file import SuiteEditor, tape_name
+from playhead.evals.suites.needs import find_needs
 from playhead.formats.files import atomic_write, check_writable, read_lines
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, starts_like_a_tape, write_tape
@@ -141,8 +142,9 @@ def _add_case(suite: SuiteEditor, recording: Recording, tape: Path, given_comman
     suite.add_case(run, tape, command, is_explicit=bool(given_command))
     suite.save()
     print_message(f"Added a case for it to {suite.path}.")
-    if not (command or suite.has_command):
-        print_message(NEEDS_COMMAND)
+    _, config = load_home_and_config()
+    for need in find_needs(recording, config, bool(command) or suite.has_command, suite.allowed_tools).describe():
+        print_message(need)
     if run.cause:
         path = shlex.quote(str(tape))
         print_message(
@@ -158,6 +160,8 @@ def export_suite(wanted: RunFilter, limit: int | None, suite_path: Path, command
     suite = SuiteEditor(suite_path)
     tapes_folder = suite_path.parent / "tapes"
     added: list[RunSummary] = []
+    needs: list[str] = []
+    _, config = load_home_and_config()
     for recording, numbers in _read_for_sharing(wanted, limit, redact):
         tape = tapes_folder / f"{tape_name(recording.run)}.jsonl"
         if suite.uses_tape(tape):  # The user may have recorded a fix on that tape since.
@@ -172,14 +176,16 @@ def export_suite(wanted: RunFilter, limit: int | None, suite_path: Path, command
         run = read_ended_run(recording, Config())
         suite.add_case(run, tape, command or run.command or [], is_explicit=bool(command))
         added.append(run.summary())
+        has_command = bool(command or run.command) or suite.has_command
+        needs += find_needs(recording, config, has_command, suite.allowed_tools).describe()
 
     if not added:
         print_message(f"{suite_path} is unchanged: none of the matching runs is new and can be replayed.")
         return 0
     suite.save()
     print_message(f"Added {format_count(len(added), 'case')} to {suite_path}, with tapes in {tapes_folder}.")
-    if not command and not suite.has_command and not all(run.command for run in added):
-        print_message(NEEDS_COMMAND)
+    for need in dict.fromkeys(needs):
+        print_message(need)
     failed = [run for run in added if run.cause]
     if failed:
         print_message(

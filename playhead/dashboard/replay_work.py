@@ -56,11 +56,12 @@ class ReplayWork(PaidWork):
     """One replay from a step. Its new run gets the job's id."""
 
     kind = "replay"
+    request: ForkRequest
 
     def __init__(self, point: ForkPoint, request: ForkRequest) -> None:
         self.title = f"Replay from step {point.start.step.n}"
         self.run_id = point.run.id
-        self.request = self._fork_request = request
+        self.request = request
         self.form = f"/steps/{quote_segment(point.start.step.id)}/replay"
         self._home = point.services.recorder.home
         self.fork = point.prepare(request, build_context(point.services, [point.recording], request.simulate))
@@ -86,5 +87,5 @@ class ReplayWork(PaidWork):
         agent = self.fork.agent
         with JournalWriter(self._home, agent.config.journal.max_bytes) as journal:
             result = await agent.replay_async(journal, run_id, max_calls=self.fork.max_calls)
-            store_event(journal, ForkRequested(self._fork_request).as_event(run_id, now()), agent.config)
+            store_event(journal, ForkRequested(self.request).as_event(run_id, now()), agent.config)
             store_report(journal, verdict(result), agent.config)

@@ -12,10 +12,10 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_cost, format_count
-from playhead.dashboard.agent_command import find_agent_command
 from playhead.dashboard.job_requests import Budget, ModelName, build_quote, check_evaluator, with_system_edit
 from playhead.dashboard.jobs import CostQuote, JobControl, JobProgress, PaidWork, WorkResult
 from playhead.dashboard.replay_work import ForkPoint, build_context
+from playhead.dashboard.saved_test import find_agent_run
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment
 from playhead.evals.why.fix import MAX_SIMILAR_RUNS, FixOptions, FixProgress, FixTrial, is_change
@@ -265,7 +265,9 @@ class FixWork(_WhyWork):
         result = FixResult(report, self._change)
         if report.test:
             try:
-                result = replace(result, test_notes=tuple(build_fix_test(self._failed.services, result).notes))
+                result = replace(
+                    result, test_notes=tuple(build_fix_test(self._failed.services, result).describe_download())
+                )
             except PlayheadError as error:
                 result = replace(result, test_problem=str(error))
         return WorkResult(result, is_finished=not report.unfinished)
@@ -279,7 +281,7 @@ def build_fix_test(services: Services, result: FixResult) -> FixTest:
     database = services.database()
     replay = get_playable(database, report.test.run)
     test = FixTest(report, replay, get_playable(database, report.run), result.change, services.replay_context())
-    test.command = test.command or find_agent_command(database, report.run)
+    test.command = test.command or find_agent_run(database, report.run).command or []
     return test
 
 

@@ -103,7 +103,7 @@ class UpstreamBindings:
         live_urls = self._command.with_dotenv_urls if options.is_live else {}
         self._redirection = Redirection.from_environment(live_urls, new_via)
 
-        services = _service_urls(calls)
+        services = find_service_urls(calls)
         if started:
             service_paths = _valid_paths(started.variables)
         else:
@@ -222,7 +222,7 @@ class UpstreamBindings:
         return get_provider(call.api).upstream or name
 
 
-def _service_urls(calls: Iterable[RecordedCall]) -> dict[str, str]:
+def find_service_urls(calls: Iterable[RecordedCall]) -> dict[str, str]:
     """Return the recorded URL of each service that was reached over HTTP."""
     urls = {}
     for call in calls:

@@ -82,6 +82,14 @@ class ForkRequest(Struct, frozen=True):
     """The most live calls to make, with retries and the simulator's calls. If null, it is twice the estimate and 4
     more, or 20 more with a simulator. A lower `run_steps` under `[limits]` always holds."""
 
+    @property
+    def edits_prompt(self) -> bool:
+        return self.system is not None or self.message is not None or bool(self.descriptions)
+
+    @property
+    def has_edits(self) -> bool:
+        return self.edits_prompt or bool(self.results)
+
 
 class ForkRequested(EventData, frozen=True):
     """An event that keeps a replay's request with its run, so that the next replay can start from the same edits."""

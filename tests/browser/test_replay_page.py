@@ -31,10 +31,14 @@ def test_a_failure_is_replayed_with_another_result_and_saved(site, page):
     expect(page.locator(".pairing.first")).to_contain_text("Booked: room 7")
     assert [sent.json["model"] for sent in site.provider.seen] == ["gpt-4o"]
 
+    page.get_by_role("link", name="Save as test").click()
+    expect(page.locator(".command")).to_contain_text("&& playhead test ")
+    page.get_by_label("The command that starts your agent").fill("python agent.py")
     with page.expect_download() as download:
-        page.get_by_role("link", name="Save as test").click()
+        page.get_by_role("button", name="Download the test").click()
     assert [name.rpartition(".")[2] for name in zipfile.ZipFile(download.value.path()).namelist()] == ["jsonl", "toml"]
 
+    page.go_back()
     page.get_by_role("link", name="Try another change").click()
     expect(page.get_by_label("The result of book_hotel")).to_have_value("Booked: room 7")
     expect(page.get_by_label("Model", exact=True)).to_have_value("openai/gpt-4o")
@@ -45,8 +49,10 @@ def test_a_replay_is_watched_and_stopped(site, page, stalling):
     open_the_form(site, page, "watched")
     page.get_by_label("System prompt").fill("Be brief.")
     page.keyboard.press("Control+Enter")
+    page.keyboard.press("Control+Enter")
     expect(page.locator("#verdict")).to_contain_text("The replay is running.")
     expect(page.locator("#pair-5-5")).to_be_visible()
+    assert [job["run"] for job in site.api("jobs")["jobs"]].count("watched") == 1
     page.get_by_role("button", name="Stop the replay").click()
     expect(page.locator("#verdict")).to_contain_text("The replay was stopped before its end.")
 

@@ -10,7 +10,7 @@ import pytest
 from support.http import JSON, fetch
 from support.processes import KEY, SDK_AGENT
 from support.provider import call, completion, failing, model, one_by_one, says
-from support.site import booker, failed_booking, site_in, support_chat
+from support.site import booker, failed_booking, long_story, site_in, support_chat
 from support.stories import Story, tool
 
 SETTINGS = """
@@ -260,3 +260,59 @@ def test_a_changed_answer_in_the_middle_of_a_chat_is_shown(site):
     [answers] = re.findall(r'id="answers">(.*?)</section>', page, re.DOTALL)
     assert "1 answer to the user changed" in answers
     assert "<del>refunds</del><ins>returns</ins>" in answers
+
+
+def test_both_cards_count_the_steps_from_the_tape(site, steps):
+    site.answers_with(booker)
+    diff = site.replay(steps[4])
+    assert diff["b"]["cost_usd"] < diff["a"]["cost_usd"]
+    assert diff["a_totals"] == diff["b_totals"]
+    assert any("$" in total for total in diff["b_totals"])
+
+
+@pytest.mark.parametrize(("changes", "most"), [({}, 6), ({"max_calls": 2}, 2)])
+def test_a_replay_makes_no_more_calls_than_its_estimate_allows(site, changes, most):
+    story, talk = long_story(f"looping-{most}", 8)
+    talk.says("Nothing")
+    step = site.tell(story)["steps"][-1]["id"]
+    site.answers_with(lambda request: (200, JSON, completion(calls=[call("look", {"city": "city 0"})])))
+    quote = fetch(site.serve.dashboard_port, "POST", f"/_pages/steps/{step}/estimate", changes, JSON).json
+    assert f"It stops after {most} calls at most" in quote["text"]
+    diff = site.replay(step, **changes)
+    assert (diff["outcome"], len(site.provider.seen)) == ("inconclusive", most)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", REQUESTS)
+def test_the_request_and_its_curl_are_what_the_other_model_got(site, path):
+    site.answers_with(model)
+    replay = site.replay(site.serve.post(path, REQUESTS[path]).step, model="keyed/other")["b_id"]
+    step = site.api(f"runs/{replay}")["steps"][0]["id"]
+    assert site.api(f"steps/{step}/sent") == site.provider.seen[1].json
+    curl = site.get(f"/_pages/steps/{step}/curl").text
+    assert "/keyed/chat/completions" in curl
+    assert '"model":"other"' in curl
+
+
+@pytest.mark.slow
+def test_the_edits_of_a_replay_outlast_a_restart(site, steps):
+    site.answers_with(booker)
+    replay = site.replay(steps[4], system="Be brief.", model="keyed/other")["b_id"]
+    site.serve.stop()
+    site.start()
+    request = site.get(f"/_pages/replays/{replay}").json["request"]
+    assert (request["system"], request["model"]) == ("Be brief.", "keyed/other")
+
+
+def test_a_replay_of_a_wrong_answer_is_not_checked_until_it_is_scored(site):
+    (story := Story("wrong")).talk().says("Hi")
+    story.score(False)
+    site.answers_with(says("Hi"))
+    replay = site.replay(site.tell(story)["steps"][0]["id"])["b"]
+    again = site.replay(site.api(f"runs/{replay['id']}")["steps"][0]["id"])["b_id"]
+    for path in (f"/runs/{replay['id']}", f"/runs/{again}", "/runs/wrong", f"/diff?b={again}"):
+        page = site.get(path).text
+        assert "status unchecked" in page
+        assert "status clean" not in page
+    site.ask(f"runs/{again}/scores", {"ok": True})
+    assert "status unchecked" not in site.get(f"/runs/{again}").text

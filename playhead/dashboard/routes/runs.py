@@ -18,11 +18,10 @@ from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.runs import step_numbers
 from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
 from playhead.analysis.why.explain import has_failed
-from playhead.dashboard.agent_command import find_agent_command
-from playhead.dashboard.routing import AppServices, RouteRegistry, zip_response
+from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
-from playhead.evals.suites.file import build_test_zip, tape_name
+from playhead.evals.suites.file import tape_name
 from playhead.formats.tape import serialize_tape
 from playhead.replay.recordings import apply_redaction
 from playhead.schemas.errors import PlayheadError
@@ -66,19 +65,6 @@ def transcript(
     found = read_run(database, id)
     rows = list(outline(found))[start:]
     return _read_transcript(database, found, rows[:count])
-
-
-@routes.get("/api/runs/{id:path}/test.zip")
-def test(services: AppServices, id: RunId) -> Response:
-    """Download a run as a regression test.
-
-    The zip file has the run's tape, and a suite with one case for it.
-    """
-    database = services.database()
-    found = read_run(database, id)
-    command = find_agent_command(database, found.id)
-    recording = get_playable(database, found.id)
-    return zip_response(*build_test_zip(recording, command, services.recorder.config.redact, services.environment))
 
 
 @routes.get("/api/runs/{id:path}/tape")

@@ -45,16 +45,10 @@ _Text = Annotated[str, Meta(min_length=1)]
 
 _TomlValue = str | int | list[str]
 
+_ZIP_NAME = "playhead-test-{name}.zip"
 _HOW_TO_RUN = """\
 # Unzip this where you start your agent, and run: playhead test {name}.toml
 # To add it to an existing suite, copy the [[case]] and the tape.
-"""
-_REPLAY_NOTE = """\
-# This tape is of a replay. If you edited prompts or results there, the test passes once your agent has those edits.
-"""
-_FAILURE_NOTE = """\
-# This run failed, and a replay that fails in the same way passes the test. Fix the agent, and then fork the run:
-#   playhead replay {tape} --live-from miss --save {tape} -- CMD
 """
 _EXAMPLE_COMMAND = """
 # Put your agent here. {input} stands for the run's first message.
@@ -290,6 +284,11 @@ class SuiteEditor:
         return tape.resolve() in self._tapes
 
     @property
+    def allowed_tools(self) -> tuple[str, ...]:
+        """The tools that the suite allows for all of its cases."""
+        return self._file.allow_tools
+
+    @property
     def has_command(self) -> bool:
         """Whether the suite sets a command for all of its cases."""
         return bool(self._file.command)
@@ -352,7 +351,13 @@ def build_test_zip(
         write_tape(recording, numbers, tape_file)
         archive.write(tape_file, tape)
         archive.writestr(f"{name}.toml", suite)
-    return f"playhead-test-{name}.zip", content.getvalue()
+    return _ZIP_NAME.format(name=name), content.getvalue()
+
+
+def format_test_command(run_id: str) -> str:
+    """Return the shell command that unpacks a run's zip and runs its test."""
+    name = tape_name(run_id)
+    return f"unzip -o {_ZIP_NAME.format(name=name)} && playhead test {name}.toml"
 
 
 def clean_for_suite(recording: Recording, redact: RedactSettings, environment: Mapping[str, str]) -> Recording:
@@ -371,10 +376,6 @@ def tape_name(run_id: str) -> str:
 
 def _format_suite(run: Run, name: str, tape: str, command: Sequence[str], extras: CaseExtras) -> str:
     text = _HOW_TO_RUN.format(name=name)
-    if run.replay_of and not extras.comments:
-        text += _REPLAY_NOTE
-    if run.cause:
-        text += _FAILURE_NOTE.format(tape=tape)
     if not command:
         text += _EXAMPLE_COMMAND
     return f"{text}\n{_format_case(run, tape, command, extras)}"

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from playhead.analysis.formatting import shorten
 from playhead.analysis.runs import step_numbers
 from playhead.evals.suites.file import (
-    NEEDS_COMMAND,
     CaseExtras,
     SuiteEditor,
     build_test_zip,
     clean_for_suite,
+    format_test_command,
     tape_name,
 )
+from playhead.evals.suites.needs import find_needs
 from playhead.evals.why.fix_change import is_selected, read_bodies
 from playhead.evals.why.fix_report import FixReport
 from playhead.evals.why.fix_traffic import MadeUpCall, restore_traffic
@@ -118,13 +119,20 @@ class FixTest:
         extras = self._extras(self._find_free_evaluators())
         suite.add_case(self._run, tape, self.command, is_explicit=bool(self._change.command), extras=extras)
         suite.save()
-        if not (self.command or suite.has_command):
-            self.notes.append(NEEDS_COMMAND)
+        self.notes += self._find_needs(bool(self.command) or suite.has_command, suite.allowed_tools)
         return tape
 
     def build_zip(self) -> tuple[str, bytes]:
         """Return the name and the content of a zip with the tape and a suite for it."""
         return build_test_zip(self._tape, self.command, self._config.redact, self._context.environment, self._extras())
+
+    def describe_download(self) -> list[str]:
+        """Return the notes on the zip, what the user must supply, and the command that runs it."""
+        how_to_run = f"Run it where you start your agent: `{format_test_command(self._tape.run)}`"
+        return [*self.notes, *self._find_needs(bool(self.command)), how_to_run]
+
+    def _find_needs(self, has_command: bool, allowed: Sequence[str] = ()) -> list[str]:
+        return find_needs(self._tape, self._config, has_command, [*allowed, *self._change.allow_tools]).describe()
 
     def _find_free_evaluators(self) -> list[str]:
         """Return the evaluators that the case can name, so that a tape which is recorded again must pass them too.

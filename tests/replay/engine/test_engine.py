@@ -51,6 +51,15 @@ def test_the_engine_goes_on_past_a_difference_but_never_guesses_a_result(bench, 
     assert reason in report.reason
 
 
+@pytest.mark.parametrize(("limit", "calls"), [("run_steps = 2", 2), ("run_tokens = 1", 1)])
+def test_the_engine_stops_at_the_limits_of_a_run(bench, limit, calls):
+    provider = bench.serve(in_turns(*[WEATHER] * 9))
+    bench.configure(f"[limits]\n{limit}")
+    report = bench.engine(trip())
+    assert (report.verdict, len(provider.seen)) == ("inconclusive", calls)
+    assert limit.replace("=", "is") in report.reason
+
+
 def test_the_reason_says_that_the_answer_changed(bench):
     bench.serve(in_turns(WEATHER, BOOK))
     report = bench.engine(trip(), mocks='[[mock]]\ntool = "book_hotel"\nresult = "full"')
