@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.digests import finding_signature
+from playhead.analysis.findings.summary import is_stop
 from playhead.analysis.formatting import format_score, format_score_name
 from playhead.schemas.events import Scored, ScoreRemoved
 from playhead.schemas.exchange import Event
@@ -95,10 +96,17 @@ def failed_score_finding(score: Score, step: str | None) -> Finding:
     )
 
 
+def quotes_a_note(cause: Finding) -> bool:
+    """Whether a cause's message may quote a person or a judge, and so says nothing of other runs with its signature."""
+    return cause.kind == "failed_score" or is_stop(cause)
+
+
 def format_group_title(cause: Finding) -> str:
-    """Name the group of runs that have this cause's signature. A score's message is left out: it quotes one note."""
-    if cause.kind != "failed_score":
+    """Name the group of runs that have this cause's signature, without quoting the note of any one of them."""
+    if not quotes_a_note(cause):
         return cause.message
+    if is_stop(cause):
+        return "stopped by a person"
     if cause.tool and cause.step:
         return f"scored as failed, at a call of {cause.tool}"
     if cause.tool:
