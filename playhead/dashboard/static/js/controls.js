@@ -32,7 +32,7 @@ addEventListener("pageshow", ({ persisted }) => {
   if (persisted) document.querySelector("[data-filters]")?.reset();
 });
 
-if (document.querySelector("#runs[data-live]")) {
+if (document.querySelector("#runs[data-live], #filters")) {
   onShortcut("/", () => document.querySelector("[type=search]")?.focus());
 }
 
