@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.findings.scores import failed_score_finding
 from playhead.analysis.formatting import format_score, shorten
-from playhead.analysis.reading.tool_errors import find_crash_line
+from playhead.analysis.reading.tool_errors import find_crash_line, summarize_error
 from playhead.analysis.why.answers import (
     NO_SINGLE_STEP,
     SIMULATION_REMARK,
@@ -155,6 +155,8 @@ def _explain_by_error(run: Run, error: Finding) -> Answer:
     passage = error.evidence
     if run.exit_code and error.kind in ("crash", "unanswered_call"):  # their evidence is the command's stderr
         passage = find_crash_line(passage)
+    elif len(passage.splitlines()) > 1:  # the start of a traceback says nothing
+        passage = summarize_error(passage)
     quote = shorten(passage, _MESSAGE_CHARS) or None
     evidence = [Evidence(basis="error", text=summary, step=error.step, quote=quote)]
     if error.guess:

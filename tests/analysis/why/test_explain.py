@@ -74,6 +74,12 @@ def test_a_last_result_that_was_never_sent_is_blamed_only_if_the_command_crashed
     assert (explanation.step, explanation.evidence[0].quote) == (story.run().steps[1].id, "KeyError: 'method'")
 
 
+def test_a_tools_traceback_is_quoted_by_its_last_line():
+    traceback = "Traceback (most recent call last):\n" + '  File "a.py", line 1, in pay\n' * 20 + "KeyError: 'method'"
+    explanation, _ = answer_for(attempt((*PAY, traceback), ok=False))
+    assert explanation.evidence[0].quote == "KeyError: 'method'"
+
+
 def test_a_person_comes_before_contrast_and_an_evaluator_after():
     def pointed(source):
         story = attempt(PAY_WRONGLY, ok=None)
