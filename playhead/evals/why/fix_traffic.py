@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import format_call
+from playhead.evals.why.fix_wording import PassedResult, reword, reword_request
 from playhead.formats.recording import Recording, with_request_body
 from playhead.proxy.addressing import without_headers
 from playhead.proxy.asgi import decode_headers
@@ -22,6 +23,7 @@ from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.replay.mock_responses import tool_response
 from playhead.replay.mocks import MockOutcome
 from playhead.replay.recordings import read_ended_run
+from playhead.replay.side_replies import is_json
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Exited, Handshake, Started
@@ -58,16 +60,22 @@ def restore_traffic(replay: Recording, source: Recording, config: Config) -> tup
 
     timeline = _Timeline(replay.run, replay.calls()[0][0].started_at)
     made_up = []
+    wordings: dict[str, str] = {}
     for position, exchange in enumerate(replay.exchanges()):
         timeline.add_together([traffic.take_own_calls(position)])
-        timeline.add_together([[exchange]])
+        timeline.add_together([[reword_request(exchange, wordings)]])
         tool_calls = []
         for tool in tools_by_turn[exchange.id]:
             if tool.result is None or traffic.has_result(tool):
                 tool_calls.append(traffic.take_tool_call(tool))
-            else:
-                tool_calls.append(traffic.write_tool_call(tool))
-                made_up.append(MadeUpCall(tool, is_on_tape=bool(tool_calls[-1])))
+                continue
+            wording = reword(tool.result, traffic.list_passed_results(tool.name))
+            if wording != tool.result:
+                wordings[tool.result] = wording
+            # An agent may pass a tool's text on untouched, so the tool returns the new wording too.
+            returned = wording if is_json(wording) else tool.result
+            tool_calls.append(traffic.write_tool_call(replace(tool, result=returned)))
+            made_up.append(MadeUpCall(tool, is_on_tape=bool(tool_calls[-1])))
         timeline.add_together(tool_calls)
     timeline.add_together([traffic.take_own_calls(len(source))])
 
@@ -79,8 +87,8 @@ def _key_of(tool: ToolUse) -> str:
     return jsontext.canonical([tool.name, tool.arguments])
 
 
-def _list_results(steps: Iterable[Step]) -> set[tuple[str, str | None]]:
-    return {(_key_of(step.tool), step.tool.result) for step in steps if step.tool}
+def _list_tool_uses(steps: Iterable[Step]) -> list[ToolUse]:
+    return [step.tool for step in steps if step.tool]
 
 
 def _events_of(replay: Recording, source: Recording, end: datetime) -> list[Event]:
@@ -122,8 +130,15 @@ class _SourceTraffic:
         for call in tape.all:
             if call.api:
                 model_calls.add(call.exchange, call.body)
-        self._results = _list_results(read_ended_run(source, config).steps)
-        self._results |= _list_results(read_ended_run(model_calls, config).steps)
+        returned = _list_tool_uses(read_ended_run(source, config).steps)
+        passed_on = _list_tool_uses(read_ended_run(model_calls, config).steps)
+        self._results = {(_key_of(tool), tool.result) for tool in (*returned, *passed_on)}
+
+        self._passed_results: defaultdict[str, list[PassedResult]] = defaultdict(list)
+        wordings = {_key_of(tool): tool.result for tool in passed_on}
+        for key, tool in {_key_of(tool): tool for tool in returned}.items():
+            if tool.result and (wording := wordings.get(key)):
+                self._passed_results[tool.name].append(PassedResult(tool.result, wording))
 
     def take_own_calls(self, turns: int) -> _Exchanges:
         """Take the calls that no model asked for, up to those that followed this many model calls."""
@@ -142,6 +157,12 @@ class _SourceTraffic:
     def has_result(self, tool: ToolUse) -> bool:
         """Return whether an equal call really had this call's result."""
         return (_key_of(tool), tool.result) in self._results
+
+    def list_passed_results(self, name: str) -> list[PassedResult]:
+        """Return how the agent passed on a tool's results, or those of the other tools if it never called this one."""
+        if name in self._passed_results:
+            return self._passed_results[name]
+        return [result for results in self._passed_results.values() for result in results]
 
     def write_tool_call(self, tool: ToolUse) -> _Exchanges:
         """Write the exchange of a call that was not recorded, or none if the tool runs inside the agent."""

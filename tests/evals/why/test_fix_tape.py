@@ -14,6 +14,7 @@ from playhead.evals.suites.file import load_cases
 from playhead.evals.why.fix_change import describe_change
 from playhead.evals.why.fix_report import PassingReplay
 from playhead.evals.why.fix_tape import FixTest
+from playhead.evals.why.fix_wording import PassedResult, reword
 from playhead.formats.tape import read_tape
 from playhead.replay.budget import ReservingBudget
 from playhead.replay.engine.engine import EngineAgent
@@ -123,6 +124,19 @@ def test_the_case_keeps_the_evaluators_that_cost_nothing(bench):
     assert case.evaluators == ("exact",)
 
 
+@pytest.mark.parametrize(
+    ("passed_on", "wording"),
+    [
+        ('{"a": 1}', '{"b": [true]}'),
+        ('{"a":1}', '{"b":[true]}'),
+        ("{'a': 1}", "{'b': [True]}"),
+        ("a is 1", '{ "b":[true] }'),
+    ],
+)
+def test_a_made_up_result_is_written_as_the_agent_writes_real_ones(passed_on, wording):
+    assert reword('{ "b":[true] }', [PassedResult('{"a":1}', passed_on)]) == wording
+
+
 class Services:
     """The model and the services of `tool_agent.py`. With the new prompt, the model makes `changed_calls`."""
 
@@ -154,7 +168,8 @@ def record_and_fix(bench, workspace, upstream, changed_calls):
     options = ["--via", "WEATHER_URL", "--via", "HOTELS_URL"]
     workspace.record(services.provider, sys.executable, "agent.py", options=options, **services.env)
     bench.urls["openai"] = services.provider.url
-    mocks = "".join(f'[[mock]]\ntool = "{name}"\nresult = "done"\n' for name in {name for name, _ in changed_calls})
+    results = {"note": '{"noted": "moved"}'}  # the agent passes this to its model as Python writes it
+    mocks = "".join(f"[[mock]]\ntool = '{name}'\nresult = '{results.get(name, 'done')}'\n" for name, _ in changed_calls)
     change = bench.options(
         mocks, model="recorded", live_from=4, is_sealed=True, replacements=(("a hotel", "a cheap hotel"),)
     )
