@@ -14,6 +14,9 @@ from playhead.replay.budget import Spending
 FixVerdict = Literal["helps", "harms", "not_established"]
 SimilarResult = Literal["passes", "broken", "unclear", "unchecked"]
 
+# With fewer, even all against none happens by chance in more than 5% of trials, which the interval would not show.
+_MIN_VERDICTS = 4
+
 _EXIT_STATUSES: dict[FixVerdict, int] = {"helps": 0, "harms": 1, "not_established": 3}
 
 
@@ -68,7 +71,7 @@ class FixReport(Struct, frozen=True, kw_only=True):
     """The replays with the change."""
     difference: Interval | None
     """The 95% interval of the change in the pass rate, from -1 to 1. It allows for any outcome of a replay that ended
-    with no verdict. Null if one side has no verdict at all."""
+    with no verdict. Null if one side has fewer than four verdicts."""
     similar: tuple[SimilarRunCheck, ...]
     """The similar runs that had passed."""
     similar_summary: str
@@ -100,12 +103,12 @@ class FixReport(Struct, frozen=True, kw_only=True):
 
 
 def estimate_difference(before: Sequence[ScoredReplay], after: Sequence[ScoredReplay]) -> Interval | None:
-    """Return Newcombe's 95% interval for the change in the pass rate, or None if one side has no verdict.
+    """Return Newcombe's 95% interval for the change in the pass rate, or None if one side has too few verdicts.
 
     A replay that left the recording has no verdict because of what the model did, so leaving it out would bias the
     rate. Each end of the interval counts such replays in the way that moves that end outwards.
     """
-    if not all(any(replay.passed is not None for replay in side) for side in (before, after)):
+    if min(ReplayTally.of(before).total, ReplayTally.of(after).total) < _MIN_VERDICTS:
         return None
     return _least_gain(before, after), -_least_gain(after, before)
 

@@ -228,6 +228,7 @@ def replays(passed=0, failed=0, left=0, unfinished=0):
     ("before", "after", "verdict"),
     [
         (replays(10, 10), replays(20), "helps"),
+        (replays(0, 2), replays(2), "not_established"),
         (replays(10, 10), replays(14, 6), "not_established"),
         (replays(10, 10), replays(1, 19), "harms"),
         (replays(0, 10, unfinished=10), replays(10, unfinished=10), "helps"),
