@@ -29,7 +29,7 @@ from playhead.render.why_text import format_explanation, format_judge_estimate, 
 from playhead.replay.options import RECORDED
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.why import Evidence, Explanation
-from playhead.store.read import get_run
+from playhead.store.read import get_recordings, get_run
 from playhead.store.tool_examples import find_tool_examples
 from playhead.store.versions import get_playable
 from playhead.store.why import explain_run, find_similar_passing_runs
@@ -172,6 +172,7 @@ class Inquiry:
             jobs=self._flags.jobs or ScoringOptions.jobs,
             fresh=self._flags.fresh,
             timeout_seconds=self._flags.timeout,
+            read_runs=_read_runs,
         )
         return dataclasses.asdict(options)
 
@@ -221,6 +222,11 @@ class Inquiry:
         print_message(f"Saved {tape}, and added it to {suite}. Run it with: playhead test {shlex.quote(str(suite))}")
         for note in test.notes:
             print_message(note)
+
+
+def _read_runs(run_ids: Sequence[str]) -> dict[str, Recording]:
+    with open_store() as database:
+        return get_recordings(database, run_ids, verify=False)
 
 
 def _add_unfinished_proof(answer: Explanation, unfinished: Explanation) -> Explanation:

@@ -5,7 +5,7 @@ a Python function or a URL.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct, field
@@ -24,6 +24,7 @@ from playhead.evals.why.fix_report import FixReport
 from playhead.evals.why.fix_tape import FixTest
 from playhead.evals.why.proof import DEFAULT_MAX_REPLAYS, ProofOptions, ProofProgress, Prover
 from playhead.evals.why.suspects import SuspectFinder
+from playhead.formats.recording import Recording
 from playhead.recorder.interventions import record_explanation
 from playhead.replay.engine.costs import CostEstimate
 from playhead.replay.engine.turns import read_turns
@@ -33,6 +34,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run
 from playhead.schemas.why import Explanation
+from playhead.store.read import get_recordings
 from playhead.store.versions import get_playable
 from playhead.store.why import explain_run, find_similar_passing_runs
 
@@ -121,6 +123,9 @@ class FailedRun:
         step = next(turn.step for turn in turns if turn.step.n == number)
         return ForkPoint(self.services, self.run, self.recording, step.id)
 
+    def read_runs(self, run_ids: Sequence[str]) -> dict[str, Recording]:
+        return get_recordings(self.services.database(), run_ids, verify=False)
+
     def store(self, explanation: Explanation) -> None:
         recorder = self.services.recorder
         record_explanation(recorder.home, explanation, self.run.step_count, recorder.config.redact)
@@ -183,7 +188,9 @@ class ProofWork(_WhyWork):
         failed.fork_point().prepare(ForkRequest(simulate=request.simulate, simulator=request.simulator), context)
 
         evaluators = _choose_evaluators(services, request)
-        options = ProofOptions(evaluators=evaluators, budget=request.budget, max_replays=request.max_replays)
+        options = ProofOptions(
+            evaluators=evaluators, budget=request.budget, max_replays=request.max_replays, read_runs=failed.read_runs
+        )
         replay_options = ReplayOptions(simulate=request.simulate, simulator=request.simulator)
         self._prover = Prover(failed.recording, replay_options, options, context, failed.explanation.suspects)
         self._estimate = self._prover.estimate()
@@ -234,7 +241,9 @@ class FixWork(_WhyWork):
             point.prepare(ForkRequest(model, simulate=request.simulate, simulator=request.simulator), context)
 
         evaluators = _choose_evaluators(services, request)
-        options = FixOptions(evaluators=evaluators, budget=request.budget, tries=request.tries)
+        options = FixOptions(
+            evaluators=evaluators, budget=request.budget, tries=request.tries, read_runs=failed.read_runs
+        )
         self._trial = FixTrial(failed.recording, failed.explanation, self._change, similar, options, context)
         self._estimate = self._trial.estimate()
         self._trial.check_budget(self._estimate)

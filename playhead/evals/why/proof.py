@@ -224,6 +224,8 @@ class Prover:
 
     def _take(self, point: int, replay: ScoredReplay) -> None:
         """Count a replay. One that a provider or the budget ended says nothing about the run."""
+        if replay.run:  # it may have been counted while it waited for its score
+            self._unfinished = [earlier for earlier in self._unfinished if earlier.run != replay.run]
         if replay.unfinished:
             self._unfinished.append(replay)
             self._unfinished_in_a_row += 1

@@ -160,7 +160,9 @@ def _describe_obstacle(facts: ProofFacts, ending: SearchEnding | None) -> tuple[
         total = sum(map(len, facts.replays))
         return f"{len(facts.unjudged)} of {total} got no verdict", []
     if facts.interruption is Interruption.BUDGET:
-        return "the budget is spent", ["Run it again with a higher --budget. It resumes, and repeats no replay."]
+        return "the budget is spent", [
+            "Run it again with a higher budget (--budget). It resumes, and repeats no replay."
+        ]
     if facts.interruption is Interruption.FAILING_REPLAYS:
         return (
             f"several in a row could not finish: {facts.unfinished[-1].note.removesuffix('.')}",
@@ -168,7 +170,7 @@ def _describe_obstacle(facts: ProofFacts, ending: SearchEnding | None) -> tuple[
         )
     return (
         "they reached their limit before the counts were clear",
-        ["Run it again with a higher --max-replays. It resumes, and repeats no replay."],
+        ["Run it again, and allow more replays (--max-replays). It resumes, and repeats no replay."],
     )
 
 
@@ -176,8 +178,8 @@ def _advise_on_unjudged(facts: ProofFacts) -> list[str]:
     unjudged = facts.unjudged
     if any(replay.left_recording for replay in unjudged):
         return [
-            "Replays made calls that the recording cannot answer. Give their results with --mock TOOL=TEXT, "
-            "or have a model write them with --simulate tools."
+            "Replays made calls that the recording cannot answer. Have a model write their results (--simulate tools), "
+            "or give them on the command line (--mock TOOL=TEXT)."
         ]
     if unjudged:
         return ["Correct what kept the replays from a verdict, and run it again with --fresh."]

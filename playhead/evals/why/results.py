@@ -67,10 +67,12 @@ class _SavedLine(Struct, omit_defaults=True):
     """A line of the progress file: the work's id, or a finished replay. `SpendingLedger` has the other lines."""
 
     id: str = ""
-    source: str = ""
-    """The id of the replayed run. Deleting that run blanks the line."""
+    run: str = ""
+    """The id of the replayed run. Deleting that run blanks the line, which it finds by this field's name."""
     series: str = ""
     replay: ScoredReplay | None = None
+    unscored: ScoredReplay | None = None
+    """A replay that ran to its end, but whose judge was down or over the budget."""
 
 
 class SavedReplays:
@@ -82,9 +84,16 @@ class SavedReplays:
         lines = [] if is_fresh else list(read_progress(path, _SavedLine))
         self.id = next((line.id for line in lines if line.id), None) or new_id()
         self._by_series: defaultdict[str, list[ScoredReplay]] = defaultdict(list)
+        self._unscored: defaultdict[str, dict[str | None, ScoredReplay]] = defaultdict(dict)  # by series and run
         for line in lines:
-            if line.replay:
-                self._by_series[line.series].append(line.replay)
+            self._take(line)
+
+    def _take(self, line: _SavedLine) -> None:
+        if line.unscored:
+            self._unscored[line.series][line.unscored.run] = line.unscored
+        if line.replay:
+            self._by_series[line.series].append(line.replay)
+            self._unscored[line.series].pop(line.replay.run, None)
 
     def begin(self) -> None:
         """Start saving. An old file is removed unless this work resumes from it."""
@@ -97,8 +106,23 @@ class SavedReplays:
         return list(self._by_series.get(series, ()))
 
     def add(self, source: str, series: str, replay: ScoredReplay) -> None:
-        append_progress(self.path, _SavedLine(source=source, series=series, replay=replay))
-        self._by_series[series].append(replay)
+        self._append(_SavedLine(run=source, series=series, replay=replay))
+
+    def add_unscored(self, source: str, series: str, replay: ScoredReplay) -> None:
+        """Save a replay that only needs to be scored again."""
+        self._append(_SavedLine(run=source, series=series, unscored=replay))
+
+    def list_unscored_runs(self) -> list[str]:
+        return [run for by_run in self._unscored.values() for run in by_run if run]
+
+    def pop_unscored(self, series: str) -> ScoredReplay | None:
+        """Hand out a replay that waits for its score. It stays in the file until it has one."""
+        waiting = self._unscored[series]
+        return waiting.popitem()[1] if waiting else None
+
+    def _append(self, line: _SavedLine) -> None:
+        append_progress(self.path, line)
+        self._take(line)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -62,6 +62,8 @@ class ScoringOptions:
     fresh: bool = False
     timeout_seconds: float = 600
     """How long the user's command may take over one replay."""
+    read_runs: Callable[[Sequence[str]], Mapping[str, Recording]] | None = None
+    """Reads stored runs by id. With it, resuming scores a replay whose judge failed, and does not repeat the replay."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +189,9 @@ class ScoredReplayRunner:
         """
         home = self._context.home
         self._saved.begin()
+        unscored: dict[str | None, Recording] = {}
+        if self._options.read_runs and (run_ids := self._saved.list_unscored_runs()):
+            unscored |= self._options.read_runs(run_ids).items()
         budget = ReservingBudget(self._options.budget, self._ledger)
         with JournalWriter(home, self.config.journal.max_bytes) as journal:
             resources = ReplayResources(UpstreamTransport(LocalServer.find(home)), journal, budget, self._saved.path)
@@ -198,7 +203,9 @@ class ScoredReplayRunner:
                 await checker.close()
 
             with open_batch_loop(self._options.jobs, close) as loop:
-                yield ScoringSession(self, self._failed, self._saved, loop, resources, checker, on_replay, stop)
+                yield ScoringSession(
+                    self, self._failed, self._saved, unscored, loop, resources, checker, on_replay, stop
+                )
 
     def finish(self) -> None:
         """Forget the saved replays, once the work has its answer. The same options then start afresh."""
@@ -216,6 +223,7 @@ class ScoringSession:
     _runner: ScoredReplayRunner
     _failed: Recording
     _saved: SavedReplays
+    _unscored: dict[str | None, Recording]  # the recordings of the replays that wait for their score, by run
     _loop: BatchLoop
     _resources: ReplayResources
     _checker: RunChecker
@@ -256,8 +264,8 @@ class ScoringSession:
     def replay(self, wanted: Mapping[ReplaySeries, int]) -> dict[ReplaySeries, list[ScoredReplay]]:
         """Bring each series up to the wanted number of replays, and return all of its replays, saved ones included.
 
-        The series take turns, so that a short budget is shared. An `unfinished` replay is returned but not saved, so
-        the next call tries it again.
+        The series take turns, so that a short budget is shared. An `unfinished` replay is returned but does not count,
+        so the next call tries it again.
         """
         queues = [[series] * count for series, count in self._runner.count_left(wanted).items()]
         jobs = [series for turn in itertools.zip_longest(*queues) for series in turn if series]
@@ -291,6 +299,10 @@ class ScoringSession:
         return self._loop.run(jobs, run_job, on_result=on_result, on_poll=lambda _: raise_if_stopped(self._stop))
 
     async def _replay_once(self, series: ReplaySeries) -> ScoredReplay:
+        waiting = self._saved.pop_unscored(series.key)
+        if waiting and (recording := self._unscored.pop(waiting.run, None)):
+            return await self._score_again(series, waiting, recording)
+
         likely_cost = sum(call.cost_usd or 0.0 for call in series.estimates)
         async with self._resources.budget.room_for(likely_cost) as may_start:
             if not may_start:
@@ -312,9 +324,23 @@ class ScoringSession:
             left_recording=bool(report and report.lacks_tool_result),
             unfinished=trial.unfinished or result.may_retry or never_went_live,
         )
-        if not replay.unfinished:
-            self._saved.add(series.recording.run, series.key, replay)
+        self._save(series, replay, played.recording if result.may_retry else None)
         return replay
+
+    async def _score_again(self, series: ReplaySeries, waiting: ScoredReplay, recording: Recording) -> ScoredReplay:
+        sample = await _read_replay(series, recording)
+        result = await self._criteria.score(self._checker, sample, series.recording, waiting.run)
+        note = shorten(result.note, _MAX_NOTE_LENGTH)
+        replay = replace(waiting, passed=result.passed, note=note, unfinished=result.may_retry)
+        self._save(series, replay, recording if result.may_retry else None)
+        return replay
+
+    def _save(self, series: ReplaySeries, replay: ScoredReplay, to_score_again: Recording | None) -> None:
+        if to_score_again and replay.run:
+            self._unscored[replay.run] = to_score_again
+            self._saved.add_unscored(series.recording.run, series.key, replay)
+        elif not replay.unfinished:
+            self._saved.add(series.recording.run, series.key, replay)
 
     async def _score_replay(self, series: ReplaySeries, played: PlayedRun) -> ScoreResult:
         """Score a replay, unless something other than the agent ended it."""
@@ -323,9 +349,13 @@ class ScoringSession:
         if trial.verdict == "inconclusive" or trial.after is None or played.recording is None:
             return ScoreResult.inconclusive(trial.reason)
 
-        sample = await asyncio.to_thread(Sample.of, played.recording, series.replayer.config, source=series.recording)
+        sample = await _read_replay(series, played.recording)
         assert sample.run
         # If the recorded run stopped short too, then stopping short is part of what the criteria judge.
         if series.has_finished and not has_finished(sample.run):
             return ScoreResult.inconclusive(f"the replay did not get to a last answer: {trial.reason}")
         return await self._criteria.score(self._checker, sample, series.recording, trial.replay)
+
+
+async def _read_replay(series: ReplaySeries, recording: Recording) -> Sample:
+    return await asyncio.to_thread(Sample.of, recording, series.replayer.config, source=series.recording)

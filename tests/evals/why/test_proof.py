@@ -6,12 +6,15 @@ import threading
 import pytest
 
 from playhead.evals.batch import ReplaysCancelledError
+from playhead.evals.why import runner
 from playhead.evals.why.proof import ProofOptions, Prover
+from playhead.evals.why.results import SavedReplays, ScoredReplay
 from playhead.formats.tape import read_tape
+from playhead.recorder.deletion import erase_from_home
 from playhead.schemas.errors import PlayheadError
 from support.bench import Bench
 from support.http import JSON
-from support.provider import call, completion, failing, says
+from support.provider import call, completion, failing, one_by_one, says
 from support.stories import Story
 
 CHECK = ["grep", "-q", "credit"]
@@ -263,6 +266,31 @@ def test_a_higher_budget_resumes_and_repeats_no_replay(bench):
 
 
 @pytest.mark.slow
+def test_a_replay_whose_judge_was_down_is_scored_again_and_not_repeated(bench, monkeypatch):
+    monkeypatch.setattr("playhead.replay.side_model._BACKOFF_SECONDS", ())
+    provider = bench.serve(paying_with("gift"), "openai")
+    verdict = says('{"reason": "Wrong card", "quotes": ["gift card"], "step": 5, "verdict": "fail", "sure": true}')
+    down = failing(503)
+    bench.serve(one_by_one(verdict, *[down] * 6, verdict), "judge")
+    bench.configure('evaluators.card = { judge = "Was the credit card used?", model = "judge/m" }')
+    story = failed_story()
+    stored = {}
+    read_replay = runner._read_replay
+
+    def store(series, recording):
+        stored[recording.run] = recording
+        return read_replay(series, recording)
+
+    monkeypatch.setattr(runner, "_read_replay", store)
+    options = {"check": (), "evaluators": ["card"], "jobs": 1, "read_runs": lambda _: stored}
+
+    interrupted = prover(bench, story, **options).run()
+    assert (interrupted.outcome, interrupted.replays, interrupted.calls) == ("unfinished", 1, len(provider.seen))
+    resumed = prover(bench, story, max_replays=1, **options).run()
+    assert (resumed.explanation.evidence[0].total, len(provider.seen)) == (1, interrupted.calls)
+
+
+@pytest.mark.slow
 def test_the_limit_on_replays_leaves_a_suspect_and_no_proof(bench):
     bench.serve(paying_with("credit"), "openai")
     story = failed_story()
@@ -271,6 +299,14 @@ def test_the_limit_on_replays_leaves_a_suspect_and_no_proof(bench):
     found = proof.explanation
     assert (proof.replays, found.basis, found.step, found.suspects[0]) == (4, None, None, payment)
     assert "--max-replays" in found.advice[0]
+
+
+def test_deleting_the_run_erases_its_saved_replays(bench):
+    home = bench.context.home
+    path = home.comparisons / "proof.jsonl"
+    SavedReplays(path, is_fresh=False).add("failed", "series", ScoredReplay(run="replay", note="Kim's address"))
+    erase_from_home(home, {"failed"})
+    assert path.read_text().strip() == ""
 
 
 @pytest.mark.slow
