@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Self
 from urllib.parse import urlencode
 
-from playhead.store.filters import Scope, parse_time
+from playhead.store.filters import Scope, is_age, parse_time
 
 
 def build_url(path: str, /, **parameters: object) -> str:
@@ -18,7 +18,14 @@ def build_url(path: str, /, **parameters: object) -> str:
 
 def format_time(time: datetime) -> str:
     """Format a time for a filter, without rounding it."""
-    return time.astimezone(UTC).isoformat().replace("+00:00", "Z")
+    return time.isoformat().replace("+00:00", "Z")
+
+
+def fixed_period(scope: Scope) -> tuple[datetime, datetime] | None:
+    """Return a scope's period if both of its ends are fixed times, as they are in a link from a figure."""
+    if all(time and not is_age(time) for time in (scope.since, scope.until)):
+        return parse_time(scope.since), parse_time(scope.until)
+    return None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from playhead.analysis.findings.summary import is_stop
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup
-from playhead.dashboard.row_links import build_url
+from playhead.dashboard.row_links import build_url, fixed_period
 from playhead.dashboard.services import Services, get_services
 from playhead.evals.experiments.advice import format_percentage, format_signed_percentage
 from playhead.journal.folder import Drops
@@ -150,6 +150,7 @@ _jinja.filters |= {
 _jinja.globals |= {
     "charts": charts,
     "evidence_to_show": _evidence_to_show,
+    "fixed_period": fixed_period,
     "markup": markup,
     "STATUSES": get_args(Status),
     "OUTCOMES": OUTCOMES,

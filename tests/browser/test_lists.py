@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from support.browser import overflows, page_of
 from support.provider import question
 from support.site import failed_booking, site_in, support_chat
+from support.store import tag_calls
 from support.stories import Story
 
 
@@ -122,10 +123,41 @@ def test_the_theme_is_remembered_and_times_are_in_the_viewers_zone(browser, site
         assert page.evaluate(text_color) != light
 
 
-def test_a_chart_is_read_by_keyboard_and_leads_to_its_runs(site, page):
+def test_a_chart_is_read_by_keyboard_and_leads_to_its_calls(site, page):
     site.serve.post("/openai/chat/completions", question("Charted"), {"x-playhead-tags": "kind=charted"})
     page.goto("/overview?tag=kind=charted")
     page.get_by_role("group", name="Model calls over time").press("ArrowRight")
     expect(page.locator("output").first).to_contain_text("gpt-4o-mini 1")
     page.keyboard.press("Enter")
-    expect(page.locator("#rows a.title")).to_have_text(["Charted"])
+    expect(page.locator(".calls .of-run")).to_have_text(["Charted"])
+
+
+def test_a_tools_failure_rate_opens_its_failing_calls(site, page):
+    story = failed_booking("rated", "Book a rated room")
+    tag_calls(story, kind="rated")
+    site.tell(story)
+    page.goto("/tools?tag=kind=rated&since=9999w")
+    page.get_by_role("row", name="book_hotel").get_by_role("link", name="100%").click()
+    expect(page.locator("#total")).to_have_text("1 tool call")
+    expect(page.locator(".calls .task")).to_contain_text(["Error: no rooms"])
+
+    # The link has fixed the period, and removing it brings back the choice of periods.
+    page.get_by_role("link", name=re.compile(" to ")).and_(page.locator(".chip")).click()
+    expect(page.get_by_label("Any time")).to_have_value("")
+    page.locator(".calls a.title").click()
+    expect(page).to_have_url(re.compile("/steps/"))
+
+
+def test_a_segment_of_a_bar_opens_the_calls_of_its_series(site, page):
+    for team in ("red", "red", "blue"):
+        story = Story(None)
+        story.talk(f"Play for {team}").says()
+        tag_calls(story, kind="segments", team=team)
+        site.tell(story)
+    page.goto("/overview?tag=kind=segments&by=tag:team")
+    chart = page.get_by_role("group", name="Model calls over time")
+    for key in ("ArrowRight", "ArrowUp", "ArrowUp"):
+        chart.press(key)
+    expect(page.locator("output").first).to_have_text(re.compile(": blue 1$"))
+    chart.get_by_label("red 2", exact=True).click()
+    expect(page.locator(".calls .of-run")).to_have_text(["Play for red", "Play for red"])

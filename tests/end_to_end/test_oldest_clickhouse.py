@@ -11,6 +11,7 @@ import pytest
 from playhead.config.home import Home
 from playhead.store.migrate import OLDEST_VERSION
 from support.clickhouse_server import ClickHouseServer
+from support.figures import check_figures
 from support.http import wait_for
 from support.journals import write
 from support.provider import question, says
@@ -58,6 +59,11 @@ def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, wor
     lists = [f"{path}?since=9999w&id=chat-1" for path in routes if "{" not in path and "diff" not in path]
     pages = ["/", "/overview", "/failures", "/tools", "/routes", "/versions", "/experiments", "/runs/one"]
     pages += ["/review", "/review?queue=judged", "/evaluators", "/users", "/sessions", "/session?id=chat-1"]
+    pages += [f"/calls?kind={kind}&q=room" for kind in ("model", "tool", "attempt", "check")]
+    pages += ["/calls?sort=cost&live=true&ruled_out=one&reason=no&without=tag:team&score=scored&cursor=1-aa"]
+    pages += ["/?match=either&since=9999w&origin=real&sort=cost", "/?evaluator=polite&verdict=agreed&cause_message=a"]
+    for page in ("/tools", "/routes"):
+        assert check_figures(page, lambda url: serve.get(url).text) > 5
     version = run["steps"][0]["version"]
     for path in [*lists, *pages, f"/steps/{step}", f"/versions/{version}", "/api/diff?a=one&b=two"]:
         assert serve.get(path).status == 200, path

@@ -1,10 +1,12 @@
 """The routes for the list of calls, which the figures of other pages link to."""
 
+from dataclasses import replace
 from typing import Annotated
+from urllib.parse import urlencode
 
 from fastapi import Depends, Query, Request, Response
 
-from playhead.dashboard.routes.filters import RunFilterQuery
+from playhead.dashboard.routes.filters import RunFilterQuery, hides_batches
 from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.dashboard.templating import render_page
 from playhead.schemas.calls import CallList
@@ -68,15 +70,17 @@ def calls(services: AppServices, call_filter: _CallFilterQuery) -> CallList:
 
 @routes.unlisted("GET", "/calls")
 def calls_page(request: Request, services: AppServices, call_filter: _CallFilterQuery) -> Response:
-    unfiltered = CallFilter(
-        kind=call_filter.kind, sort=call_filter.sort, limit=call_filter.limit, cursor=call_filter.cursor
-    )
+    is_filtered = not set(request.query_params) <= {"kind", "sort", "limit", "cursor", "batches"}
+    api_query = request.query_params.multi_items()
+    if hides_batches(request, call_filter):
+        call_filter = replace(call_filter, batches=False)
+        api_query.append(("batches", "false"))
     return render_page(
         request,
         "calls.html",
-        f"/api/calls?{request.url.query}".removesuffix("?"),
+        f"/api/calls?{urlencode(api_query)}",
         view=calls(services, call_filter),
         run_filter=call_filter,
-        is_filtered=call_filter != unfiltered,
+        is_filtered=is_filtered,
         choices=get_choices(services.database()),
     )

@@ -125,3 +125,11 @@ def _parse_run_filter(
 
 RunFilterQuery = Annotated[RunFilter, Depends(_parse_run_filter)]
 """The filters of the lists of runs and of calls."""
+
+
+def hides_batches(request: Request, run_filter: RunFilter) -> bool:
+    """Return whether a list's page leaves out batches by default.
+
+    The replays of one comparison would fill the page. To see them, a user filters by a tag, an original or an origin.
+    """
+    return not (run_filter.tags or run_filter.replay_of or run_filter.origin or "batches" in request.query_params)

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from fastapi import Query, Request, Response
 
-from playhead.dashboard.routes.filters import RunFilterQuery
+from playhead.dashboard.routes.filters import RunFilterQuery, hides_batches
 from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.dashboard.templating import render_page
 from playhead.schemas.runs import RunPage
@@ -60,9 +60,7 @@ def runs_page(
     is_filtered = run_filter != RunFilter(limit=run_filter.limit, batches=run_filter.batches)
     api_query = _without(request.query_params.multi_items(), "thorough")
 
-    # The replays of one comparison would fill the page. To see them, a user filters by a tag or by their original.
-    wants_batches = run_filter.tags or run_filter.replay_of or run_filter.origin or "batches" in request.query_params
-    if not wants_batches:
+    if hides_batches(request, run_filter):
         run_filter = replace(run_filter, batches=False)
         api_query.append(("batches", "false"))
 
@@ -82,7 +80,8 @@ def runs_page(
         view=add_total(database, found.run_filter, found.page, is_cut_short=found.searched_back_to is not None),
         searched_back_to=found.searched_back_to,
         fallback_words=found.fallback_words,
-        is_live=not (run_filter.cursor or thorough),
+        # `match` and `evaluator` read all calls or all scores, which is too much to repeat every few seconds.
+        is_live=not (run_filter.cursor or thorough or run_filter.match or run_filter.evaluator),
         run_filter=run_filter,
         sort=sort,
         is_filtered=is_filtered,
