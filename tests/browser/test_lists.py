@@ -52,7 +52,7 @@ def test_a_user_leads_to_a_session_and_on_to_a_step(site, page):
     site.tell(support_chat("tuesday", user="ann & bo/#", session="..", minute=1))
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto("/users")
-    page.get_by_role("row", name="ann & bo/#").get_by_title("List these sessions").click()
+    page.get_by_role("row", name="ann & bo/#").locator("a[href^='/sessions']").click()
     page.get_by_role("link", name="Where is order 77?").click()
     expect(page.locator(".message.user .bubble")).to_have_text(["Where is order 77?", "Hi", re.compile("refund")])
     assert not overflows(page)

@@ -136,6 +136,8 @@ def test_responses_match_the_openapi_document(site):
             url += "?a=described&b=described"
         if path == "/api/session":
             url += "?id=described"
+        if path == "/api/saved-test":
+            url += "?run=described"
         schema = content["application/json"]["schema"] | {"components": spec["components"]}
         assert [error.message for error in jsonschema_rs.iter_errors(schema, site.get(url).json)] == [], path
         checked += 1
@@ -152,6 +154,7 @@ def test_all_stable_routes_exist(site):
         *("GET /api/runs", "GET /api/runs/{id}", "GET /api/runs/{id}/test.zip", "GET /api/runs/{id}/why"),
         *("POST /api/runs/{id}/scores", "POST /api/runs/{id}/stop", "POST /api/runs/{id}/resolve"),
         *("GET /api/runs/{id}/scores", "POST /api/runs/{id}/scores/remove"),
+        *("GET /api/calls", "DELETE /api/runs/{id}", "GET /api/runs/{id}/tape", "GET /api/steps/{id}/sent"),
         *("GET /api/users", "GET /api/sessions", "GET /api/evaluators"),
         *("GET /api/steps/{id}", "GET /api/steps/{id}/{side}", "POST /api/steps/{id}/replay"),
         *("GET /api/versions", "GET /api/versions/{id}", "GET /api/policies", "GET /api/policies/{id}"),
@@ -160,7 +163,7 @@ def test_all_stable_routes_exist(site):
 
 
 def test_the_docs_page_shows_every_route(site):
-    shown = re.findall(r'">(GET|POST)</span>\s*<code>(.*?)</code>', site.get("/docs").text)
+    shown = re.findall(r'">(GET|POST|DELETE)</span>\s*<code>(.*?)</code>', site.get("/docs").text)
     paths = site.api("openapi.json")["paths"]
     assert sorted(shown) == sorted((method.upper(), path) for path in paths for method in paths[path])
 

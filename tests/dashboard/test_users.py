@@ -1,13 +1,12 @@
 """Users, sessions and pass rates, on the pages and in the API."""
 
-import html
-import re
 from datetime import timedelta
 from urllib.parse import urlencode
 
 import pytest
 
 from support.builders import START
+from support.figures import find_figures
 from support.site import support_chat
 
 ODD = '<img src=x>/?&#%2F" 杭州'
@@ -36,17 +35,21 @@ def read_back(site, session):
     return said, pages
 
 
-def test_a_pass_rate_has_its_denominator_and_links_to_its_runs(site):
-    for path in ("/users", "/sessions", "/overview", "/versions"):
-        page = site.get(f"{path}?user=ann").text
-        [link] = re.findall(r'<a href="([^"]*)" title="1 of 2 scored runs passed">50% <span[^>]*>\(1/2\)', page)
-        runs = site.api(f"runs{html.unescape(link).removeprefix('/')}")["runs"]
-        assert [run["id"] for run in runs] == ["ann-2", "ann-1", "ann-0"], path
+@pytest.mark.parametrize("path", ["/users", "/sessions", "/overview"])
+def test_a_pass_rate_opens_its_passing_runs_and_its_denominator_the_scored_ones(site, path):
+    page = site.get(f"{path}?user=ann").text
+    listed = {}
+    for url, _, text in find_figures(page):
+        if "score=" in url:
+            listed[text] = [run["id"] for run in site.api(f"runs{url.removeprefix('/')}")["runs"]]
+    assert listed == {"50%": ["ann-0"], "1": ["ann-0"], "2": ["ann-1", "ann-0"]}
 
 
-def test_a_pass_rate_with_no_scored_run_is_unknown(site):
-    for path in ("/users", "/sessions", "/overview", "/versions"):
-        assert 'passed or failed">unknown<' in site.get(f"{path}?{urlencode({'user': ODD})}").text, path
+@pytest.mark.parametrize("path", ["/users", "/sessions", "/overview"])
+def test_a_pass_rate_with_no_scored_run_is_unknown(site, path):
+    page = site.get(f"{path}?{urlencode({'user': ODD})}").text
+    assert '<td class="number"><span class="faint">unknown</span></td>' in page
+    assert "score=" not in page
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, wor
     stats = serve.api("stats?by=team")
     assert (sum(row["calls"] for row in stats["models"]), [row["calls"] for row in stats["routes"]]) == (7, [1])
     routes = [path for path, methods in serve.api("openapi.json")["paths"].items() if "get" in methods]
-    lists = [f"{path}?since=9999w&id=chat-1" for path in routes if "{" not in path and "diff" not in path]
+    lists = [f"{path}?since=9999w&id=chat-1&run=one" for path in routes if "{" not in path and "diff" not in path]
     pages = ["/", "/overview", "/failures", "/tools", "/routes", "/versions", "/experiments", "/runs/one"]
     pages += ["/review", "/review?queue=judged", "/evaluators", "/users", "/sessions", "/session?id=chat-1"]
     pages += [f"/calls?kind={kind}&q=room" for kind in ("model", "tool", "attempt", "check")]
