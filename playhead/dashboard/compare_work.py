@@ -4,6 +4,7 @@ A request names only models and evaluators that the server's settings have, and 
 user's own code is never resumed here.
 """
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Annotated, ClassVar
 
@@ -14,17 +15,18 @@ from playhead.dashboard.job_requests import Budget, ModelName, build_quote, chec
 from playhead.dashboard.jobs import CostQuote, JobControl, JobProgress, PaidWork, WorkResult
 from playhead.dashboard.replay_work import ForkPoint, build_context
 from playhead.dashboard.services import Services
-from playhead.dashboard.why_work import FailedRun
 from playhead.evals.compare import CompareRunner
 from playhead.evals.compare_plan import CompareOptions, name_edits
 from playhead.evals.compare_progress import CompareProgress, ComparisonPlan, ComparisonRunningError, is_being_run
 from playhead.evals.comparison import describe_candidate
-from playhead.replay.fork import check_model, check_upstreams, list_upstream_options
+from playhead.replay.fork import check_model, check_upstreams
 from playhead.replay.options import RECORDED, ReplayOptions, Simulated
 from playhead.schemas.errors import PlayheadError
 from playhead.store.filters import MAX_RUNS, RunFilter
-from playhead.store.read import get_recordings, get_run
-from playhead.store.runs import find_finished_runs, get_served_models, get_summaries
+from playhead.store.read import get_recording, get_recordings, get_run
+from playhead.store.runs import find_finished_runs, get_summaries
+
+_MAX_RUNS_TRIED_FOR_TEXTS = 20
 
 
 class CompareRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -90,8 +92,7 @@ class CompareWork(PaidWork):
         recordings = list(get_recordings(database, run_ids, verify=True).values())
         context = build_context(services, recordings, replay_options.simulate)
         self.runner = CompareRunner(recordings, replay_options, options, context)
-        offers = list_upstream_options(config, services.environment, get_served_models(database))
-        check_upstreams(self.runner.destinations.upstreams, offers)
+        check_upstreams(self.runner.destinations.upstreams, services.upstream_options())
         self._estimate = self.runner.estimate()
         self.runner.check_budget(self._estimate)
 
@@ -137,33 +138,34 @@ class CompareWork(PaidWork):
         return WorkResult(CompareResult(comparison.id), is_finished=not self.runner.progress.path.exists())
 
 
-def find_runs(services: Services, run_filter: RunFilter, last: int) -> list[str]:
-    """Return the newest runs of a list that can be compared. Raises PlayheadError if there is none."""
-    run_ids = find_finished_runs(services.database(), run_filter, last)
-    if not run_ids:
-        raise PlayheadError(
-            "no run in this list can be compared. Replays, trials, and runs that have not ended or called no model "
-            "are left out. Change the list's filters."
-        )
-    return run_ids
-
-
-def find_first_call(services: Services, run_id: str) -> ForkPoint:
-    """Return a run's first model call, whose texts the form offers for editing."""
-    return FailedRun(services, get_run(services.database(), run_id)).fork_point()
+def find_first_call(services: Services, run_ids: Sequence[str]) -> ForkPoint | None:
+    """Return the first model call of the newest run that can be replayed. The form offers its texts for editing."""
+    database = services.database()
+    for run_id in run_ids[:_MAX_RUNS_TRIED_FOR_TEXTS]:
+        run = get_run(database, run_id)
+        with contextlib.suppress(PlayheadError):
+            return ForkPoint(services, run, get_recording(database, run_id), run.steps[0].id)
+    return None
 
 
 def prepare_comparison(services: Services, run_filter: RunFilter, request: CompareRequest) -> CompareWork:
     """Prepare a comparison of the runs that a filter finds. If one with the same runs was interrupted, it resumes."""
     for model in (request.model, request.simulator or RECORDED):
         check_model(model, services.recorder.config)
-    run_ids = find_runs(services, run_filter, request.last)
+    run_ids = find_finished_runs(services.database(), run_filter, request.last)
+    if not run_ids:
+        raise PlayheadError(
+            "no run in this list can be compared. Replays, trials, and runs that have not ended or called no model "
+            "are left out. Change the list's filters."
+        )
+
     change = ReplayOptions(
         model=request.model, descriptions=request.descriptions, simulate=request.simulate, simulator=request.simulator
     )
     if request.system is not None:
-        recorded_system = find_first_call(services, run_ids[0]).start.texts().system or ""
-        change = with_system_edit(change, recorded_system, request.system)
+        first_call = find_first_call(services, run_ids)
+        recorded_system = first_call.start.texts().system if first_call else None
+        change = with_system_edit(change, recorded_system or "", request.system)
     options = CompareOptions(
         control=request.control, evaluators=list(dict.fromkeys(request.evaluators)), budget=request.budget
     )

@@ -14,10 +14,12 @@ from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
+from playhead.replay.fork import UpstreamOption, list_upstream_options
 from playhead.replay.options import ReplayContext
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
 from playhead.store.database import Database
+from playhead.store.runs import get_served_models
 
 
 @dataclass
@@ -77,6 +79,10 @@ class Services:
         """Return where the server's replays, judges and simulators get their settings and keys."""
         environment = {**self.environment, "PLAYHEAD_HOME": str(self.recorder.home.path)}
         return _ServerContext(environment, other_runs=other_runs, settings=self.recorder.config)
+
+    def upstream_options(self) -> list[UpstreamOption]:
+        """Return the upstreams and models that a form can offer for replays."""
+        return list_upstream_options(self.recorder.config, self.environment, get_served_models(self.database()))
 
     def stored_id(self, label: str) -> str:
         """Return the id of a user or a session as it is stored, once the [redact] settings have applied."""

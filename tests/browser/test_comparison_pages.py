@@ -36,7 +36,8 @@ def test_a_comparison_is_started_cancelled_resumed_and_read_on_a_phone(site, pag
     site.answers_with(model)
     page.set_viewport_size({"width": 400, "height": 800})
 
-    page.goto("/comparisons/new?q=big")
+    page.goto("/?q=big")
+    page.get_by_role("link", name="Compare these runs").click()
     expect(page.locator("main")).to_contain_text("3 runs of the list")
     page.get_by_label("System prompt").fill("You know cities. Be kind.")
     page.get_by_label("Also replay each run unchanged").check()

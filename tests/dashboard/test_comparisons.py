@@ -119,6 +119,11 @@ def test_a_bad_request_is_refused_before_anything_is_sent(site, query, body, pro
     assert problem in response.json["error"]["message"]
 
 
+def test_the_form_says_when_a_list_has_no_run_to_compare(site):
+    page = site.get("/comparisons/new?q=nothing")
+    assert (page.status, "No run to compare" in page.text, "data-start" in page.text) == (200, True, False)
+
+
 def test_a_comparison_runs_once_and_resumes_on_the_same_runs_after_a_cancel_and_a_restart(site):
     ask_questions(site, "limes")
     model = HeldModel(site, free=1)

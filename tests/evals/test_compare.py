@@ -5,6 +5,7 @@ import pytest
 from playhead.analysis.statistics import Differences
 from playhead.evals.compare import CompareRunner
 from playhead.evals.compare_plan import CompareOptions
+from playhead.evals.compare_progress import ComparisonRunningError, list_unfinished
 from playhead.evals.comparison import ComparedRun, ComparisonTrial, build_comparison
 from playhead.journal.entries import EventEntry
 from playhead.journal.writer import JournalWriter
@@ -252,3 +253,35 @@ def test_a_call_of_unknown_cost_leaves_the_rest_as_a_lower_bound(bench, budget, 
     bench.serve(lambda request: (200, JSON, next(answers)))
     comparison = compare_runner(bench, questions(2), budget=budget, jobs=1).run(lambda: None)
     assert text in format_comparison(comparison)
+
+
+def test_a_second_start_is_refused_while_the_first_runs_and_when_it_has_missed_progress(bench):
+    def start_again():
+        with pytest.raises(ComparisonRunningError):
+            late.run(lambda: None)
+        raise KeyboardInterrupt
+
+    provider = bench.serve(agreeing)
+    late = compare_runner(bench, questions(2))
+    with pytest.raises(KeyboardInterrupt):
+        compare_runner(bench, questions(2), jobs=1).run(start_again)
+    with pytest.raises(PlayheadError, match="has just worked on this comparison"):
+        late.run(lambda: None)
+    assert len(provider.seen) == 1
+
+
+def test_an_edit_with_a_redacted_text_is_not_saved_with_the_progress(bench, workspace):
+    bench.configure('redact.presets = ["email"]')
+    bench.serve(failing(401))
+    options = bench.options(model="up/other", system="Be kind.\nWrite to ada@example.com")
+    CompareRunner(questions(1), options, CompareOptions(), bench.context).run(lambda: None)
+    [progress] = list_unfinished(bench.context.home.comparisons)
+    assert (progress.runs, progress.plan.replay_options) == (["run-0"], None)
+    assert workspace.files_holding("ada@") == []
+
+
+@pytest.mark.slow
+def test_a_provider_that_cannot_be_reached_costs_nothing(bench):
+    options = bench.options(model="anthropic/other")  # the workspace points it at a closed port
+    comparison = CompareRunner(questions(1), options, CompareOptions(), bench.context).run(lambda: None)
+    assert (comparison.counts.inconclusive, comparison.spent_usd) == (1, 0)

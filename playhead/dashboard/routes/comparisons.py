@@ -13,7 +13,6 @@ from playhead.dashboard.compare_work import (
     ResumeRequest,
     explain_resuming_elsewhere,
     find_first_call,
-    find_runs,
     prepare_comparison,
     prepare_resuming,
 )
@@ -45,6 +44,7 @@ from playhead.schemas.events import parse_posted_body
 from playhead.schemas.exchange import now
 from playhead.store.filters import MAX_RUNS, RunFilter
 from playhead.store.read import get_report, list_reports
+from playhead.store.runs import find_finished_runs
 
 _RUNS_PER_PAGE = 100
 
@@ -80,8 +80,7 @@ def _prepare_new(services: Services, run_filter: RunFilter, body: bytes) -> Paid
 def comparison_form(request: Request, services: AppServices, run_filter: RunFilterQuery) -> Response:
     # The form keeps to the runs that it showed, even if more are recorded before it is sent.
     until = run_filter.until or now().isoformat()
-    run_ids = find_runs(services, run_filter, MAX_RUNS + 1)
-    newest = find_first_call(services, run_ids[0])
+    run_ids = find_finished_runs(services.database(), run_filter, MAX_RUNS + 1)
     return render_page(
         request,
         "comparison_form.html",
@@ -89,9 +88,8 @@ def comparison_form(request: Request, services: AppServices, run_filter: RunFilt
         matching=len(run_ids),
         most=MAX_RUNS,
         defaults=CompareRequest(),
-        newest=newest.run,
-        texts=newest.start.texts(),
-        offers=newest.upstreams,
+        first_call=find_first_call(services, run_ids),
+        offers=services.upstream_options(),
         evaluators=list(services.recorder.config.evaluators),
     )
 

@@ -255,6 +255,8 @@ class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False
     """The name of the first variant, which the others are compared with."""
     measured_by: Measure | None
     """What decides success: the `check` command, the `expected` column, or `evaluators` alone. Null if nothing does."""
+    evaluators: list[str] = field(default_factory=list)
+    """The evaluators that judged the trials."""
     tasks: int
     """How many tasks the task file has."""
     repeat: int

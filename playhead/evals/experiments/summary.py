@@ -81,6 +81,7 @@ class ReportBuilder:
             complete=not trials_left and not needs_retry,
             baseline=self._baseline,
             measured_by=experiment.measure,
+            evaluators=list(experiment.file.evaluators),
             tasks=len(experiment.tasks),
             repeat=experiment.file.repeat,
             planned=experiment.trial_count,

@@ -7,6 +7,9 @@ import sys
 import psutil
 import pytest
 
+from playhead.evals.experiments.progress import ExperimentProgress
+from playhead.evals.experiments.summary import ReportBuilder
+from playhead.render.experiment_text import summary_facts
 from support.http import JSON, wait_for
 from support.lab import ABLATION, PRICES, PYTHON, echo, warning_kinds
 from support.processes import KEY, PLAYHEAD, support_program
@@ -270,3 +273,12 @@ def test_no_key_and_nothing_redacted_is_written_down(lab):
         ["x.toml"],
         ["tasks.jsonl"],
     ]
+
+
+def test_a_call_of_unknown_cost_leaves_the_rest_of_the_spending_as_a_lower_bound(lab):
+    lab.set_up(1)
+    progress = ExperimentProgress(lab.experiment(), is_fresh=True)
+    progress.save_call_cost(0.25)
+    progress.save_call_cost(None)
+    report = ReportBuilder(lab.experiment(), progress, "http://d").build(0, "it has only begun")
+    assert (report.spent_usd, summary_facts(report)[-1]) == (None, "spent at least $0.25")
