@@ -113,7 +113,7 @@ class Admission:
             return target
         if target.upstream not in config.upstreams:
             urls = ", ".join(f"http://{host}/{name}" for name in config.upstreams)
-            advice = f"The base URLs are {urls}. Add another with --upstream NAME=URL."
+            advice = f"The base URLs are {urls}. Add another under [upstreams], or with --upstream NAME=URL."
             raise RefusedError(404, "unknown_upstream", f"no upstream is named '{target.upstream[:40]}'. {advice}")
         if int(headers.get(b"content-length", 0)) > config.proxy.max_body_bytes:
             raise _too_large(config)

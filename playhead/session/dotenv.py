@@ -234,7 +234,8 @@ class DotenvTransport(WrappingTransport):
         try:
             url = self._choose_url(outgoing.upstream, outgoing.url, outgoing.request)
         except _UnknownDestinationError as error:
-            advice = f"Say where the call goes: export the base URL, or add --upstream {outgoing.upstream}=URL."
+            flag = f"--upstream {outgoing.upstream}=URL"
+            advice = f"Say where the call goes: export the base URL, or give it under [upstreams] or with {flag}."
             message = f"nothing was sent: {error}. {advice}"
             body = get_provider(detect_api(outgoing.request)).error_body(400, "unknown_destination", message)
             return BufferedResponse(400, json_headers(body), body)

@@ -60,7 +60,7 @@ class Redirection:
         for variable in via:
             url = _read_url(environment, variable)
             if not url:
-                raise PlayheadError(f"--via {variable}: that variable is not set. Set it to the service's URL.")
+                raise PlayheadError(f"{variable} is not set, so its service cannot be recorded. Set it to the URL.")
             if variable not in names:
                 names[variable] = _upstream_name_for(variable)
                 urls[names[variable]] = url

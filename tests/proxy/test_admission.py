@@ -11,7 +11,7 @@ CHAT = "/up/chat/completions"
 @pytest.mark.parametrize(
     ("path", "headers", "status", "said"),
     [
-        ("/v1/chat/completions", {}, 404, "/up. Add another with --upstream"),
+        ("/v1/chat/completions", {}, 404, "/up. Add another under [upstreams]"),
         ("/", {}, 404, "no upstream is named"),
         ("/up/../admin", {}, 400, "may not leave"),
         ("/up/%2e%2E/admin", {}, 400, "may not leave"),

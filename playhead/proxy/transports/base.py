@@ -161,7 +161,7 @@ class UnreachableError(Exception):
     def to_fault(self, outgoing: UpstreamRequest) -> Fault:
         message = (
             f"the upstream '{outgoing.upstream}' at {Scrubber().scrub_url(outgoing.url)} could not be reached: {self}. "
-            f"Check that it is up, or give its address with --upstream {outgoing.upstream}=URL."
+            f"Check that it is up, or give its address under [upstreams] or with --upstream {outgoing.upstream}=URL."
         )
         return Fault("unreachable", message)
 
