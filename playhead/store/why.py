@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from playhead.analysis.findings.scores import format_group_title
 from playhead.analysis.runs import LongResults, assemble_run
 from playhead.analysis.why.answers import Answer, is_only_a_score
 from playhead.analysis.why.calls import ObservedRun, observe_run
@@ -47,7 +48,7 @@ class RunExplainer:
     def __init__(self, database: Database, rows: Sequence[RunRow]) -> None:
         self._database = database
         failed = [row for row in rows if has_failed(row.summary)]
-        self._passing_by_task: dict[Task, list[str]] = {}
+        self._passing_by_task: dict[Task, tuple[RunRow, list[str]]] = {}  # with the run for which they were chosen
         self.compared_with = {row.summary.id: self._choose_passing_runs(row) for row in failed}
         """The ids of the passing runs that each failed run is compared with, apart from its replays."""
         self._replays = tasks.find_passing_replays(database, list(self.compared_with))
@@ -80,13 +81,26 @@ class RunExplainer:
             passing[Kinship.REPLAY] = independent or replays
         return explain(self._observe(run_id), self._runs[run_id].events, passing)
 
+    def find_changed_runs(self) -> set[str]:
+        """Return the runs that have begun or ceased to be evidence since the explainer read them.
+
+        Another recorder may store a score meanwhile, and it cannot outdate a cause that is not written yet.
+        """
+        changed = set[str]()
+        for row, passing in self._passing_by_task.values():
+            changed |= set(tasks.find_passing_runs(self._database, row)) ^ set(passing)
+        for run, replays in tasks.find_passing_replays(self._database, list(self.compared_with)).items():
+            changed |= set(replays) ^ set(self._replays[run])
+        return changed
+
     def _choose_passing_runs(self, row: RunRow) -> Sequence[str]:
         """Keep to the passing runs behind a stored cause, so that the answer agrees with it."""
         if row.is_explained:
             return row.compared_with
         if row.task not in self._passing_by_task:
-            self._passing_by_task[row.task] = tasks.find_passing_runs(self._database, row)
-        return self._passing_by_task[row.task]
+            self._passing_by_task[row.task] = row, tasks.find_passing_runs(self._database, row)
+        _, passing = self._passing_by_task[row.task]
+        return passing
 
     def _observe(self, run_id: str) -> ObservedRun:
         if run_id not in self._observed:
@@ -163,11 +177,14 @@ def group_failures(database: Database, wanted: RunFilter) -> FailureGroups:
         cause = causes.get(runs[0])
         if not cause:  # the run has just been deleted, or scored
             continue
+        message = cause.message
+        if count.total > 1 and is_only_a_score(cause):  # the message has the note of only one run's score
+            message = format_group_title(cause)
         group = FailureGroup(
             signature=cause.signature,
             count=count.total,
             tool=cause.tool,
-            message=cause.message,
+            message=message,
             is_explained=not is_only_a_score(cause),
             runs=runs,
         )

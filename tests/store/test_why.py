@@ -17,7 +17,7 @@ from playhead.store.filters import RunFilter
 from playhead.store.read import get_run
 from playhead.store.runs import get_summary, resolve_run
 from playhead.store.tool_examples import find_tool_examples
-from playhead.store.why import explain_run, find_similar_passing_runs, group_failures
+from playhead.store.why import RunExplainer, explain_run, find_similar_passing_runs, group_failures
 from support.journals import everything_in, write
 from support.store import listed_ids, tag_calls
 from support.stories import START, Story, tool
@@ -172,6 +172,15 @@ def test_what_does_not_fit_into_a_batch_is_left_for_a_later_recorder(database, r
     assert blamed_step(database)
 
 
+def test_an_explainer_notices_a_pass_that_was_stored_after_it_read_the_runs(database, record, monkeypatch):
+    monkeypatch.setattr(causes.CauseUpdater, "update", lambda _: None)
+    record(bad())
+    explainer = RunExplainer(database, tasks.get_run_rows(database, ["bad"]))
+    assert explainer.find_changed_runs() == set()
+    record(good())
+    assert explainer.find_changed_runs() == {"good"}
+
+
 def test_a_bug_in_explaining_loses_no_call(database, record, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(causes, "RunExplainer", None)
@@ -228,6 +237,14 @@ def test_failures_are_grouped_largest_first(database, record):
     assert group_failures(database, RunFilter(limit=1)).shortened
     assert group_failures(database, RunFilter(q="voucher")).failed == 3
     assert group_failures(database, RunFilter(tags=["experiment=a"])).failed == 1
+
+
+def test_a_group_of_unexplained_runs_is_not_named_after_one_runs_note(database, record):
+    stories = [attempt(ok=None, label=label) for label in ("rude", "slow")]
+    for story in stories:
+        story.score(False, note=f"too {story.label}")
+    record(*stories)
+    assert [group.message for group in group_failures(database, RunFilter()).groups] == ["scored as failed"]
 
 
 def test_similar_runs_have_the_same_task_or_else_the_same_prompt(database, record):
