@@ -16,10 +16,7 @@ from msgspec import Struct
 
 from playhead.analysis.digests import hash_bytes, hash_strings, mask_timestamps
 from playhead.analysis.formatting import format_list, shorten
-from playhead.analysis.word_diff import DiffSpan as DiffSpan
-from playhead.analysis.word_diff import common_prefix_length as common_prefix_length
-from playhead.analysis.word_diff import is_revision as is_revision
-from playhead.analysis.word_diff import word_diff as word_diff
+from playhead.analysis.word_diff import common_prefix_length
 from playhead.schemas.messages import Message, TextPart, Tool
 from playhead.schemas.stats import VersionText
 from playhead.schemas.versions import Version

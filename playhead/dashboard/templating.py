@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from playhead.analysis import formatting
 from playhead.analysis.findings.scores import format_group_title
 from playhead.analysis.findings.summary import is_stop
+from playhead.analysis.version_measures import ENDED_STATUSES, FAILED_STATUSES
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup
@@ -32,6 +33,16 @@ from playhead.render.experiment_text import (
     table_legend,
     verdict_label,
     version_facts,
+)
+from playhead.render.version_text import (
+    MEASURE_LABELS,
+    VERSION_VERDICT_LABELS,
+    format_measure_change,
+    format_measure_count,
+    format_measure_interval,
+    format_measure_value,
+    format_version_conclusion,
+    format_version_reasons,
 )
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
@@ -182,6 +193,16 @@ _jinja.globals |= {
     "was_retried_or_delayed": formatting.was_retried_or_delayed,
     "why_it_cannot_stop": why_it_cannot_stop,
     "word_diff": word_diff,
+    "ENDED_STATUSES": ENDED_STATUSES,
+    "FAILED_STATUSES": FAILED_STATUSES,
+    "MEASURE_LABELS": MEASURE_LABELS,
+    "VERSION_VERDICT_LABELS": VERSION_VERDICT_LABELS,
+    "format_measure_change": format_measure_change,
+    "format_measure_count": format_measure_count,
+    "format_measure_interval": format_measure_interval,
+    "format_measure_value": format_measure_value,
+    "format_version_conclusion": format_version_conclusion,
+    "format_version_reasons": format_version_reasons,
     "module_rows": module_rows,
     "summary_facts": summary_facts,
     "version_facts": version_facts,

@@ -15,7 +15,7 @@ MEASURE_LABELS: dict[MeasureName, str] = {
     "cost_usd": "cost per run",
     "latency_ms": "latency per call",
 }
-VERDICT_LABELS: dict[VersionVerdict, str] = {
+VERSION_VERDICT_LABELS: dict[VersionVerdict, str] = {
     "worse": "worse",
     "maybe_worse": "may be worse",
     "better": "better",
@@ -36,7 +36,7 @@ _MAX_MODULES_LENGTH = 40
 # Measures
 
 
-def format_value(name: MeasureName, value: float | None) -> str:
+def format_measure_value(name: MeasureName, value: float | None) -> str:
     """Format a rate, a cost or a latency, depending on the measure."""
     if value is None:
         return formatting.UNKNOWN
@@ -47,20 +47,20 @@ def format_value(name: MeasureName, value: float | None) -> str:
     return formatting.format_percent(value).replace(".0%", "%")
 
 
-def format_interval(name: MeasureName, measured: MeasuredValue) -> str:
+def format_measure_interval(name: MeasureName, measured: MeasuredValue) -> str:
     """Format a value's interval, as in "12% to 48%"."""
     if not measured.interval:
         return ""
     low, high = measured.interval
-    return f"{format_value(name, low)} to {format_value(name, high)}"
+    return f"{format_measure_value(name, low)} to {format_measure_value(name, high)}"
 
 
-def format_counted(name: MeasureName, measured: MeasuredValue) -> str:
+def format_measure_count(name: MeasureName, measured: MeasuredValue) -> str:
     """Say what was measured, as in "21 tool calls"."""
     return formatting.format_count(measured.count, _COUNTED_NOUNS[name])
 
 
-def format_change(measure: VersionMeasure) -> str:
+def format_measure_change(measure: VersionMeasure) -> str:
     """Format how much a measure changed, with its interval, as in "+30 points (+4 to +61)"."""
     if not (measure.difference and measure.before):
         return ""
@@ -75,30 +75,30 @@ def format_change(measure: VersionMeasure) -> str:
 def _format_signed(name: MeasureName, amount: float) -> str:
     sign = "-" if amount < 0 else "+"
     if name in AMOUNTS:
-        return sign + format_value(name, abs(amount))
+        return sign + format_measure_value(name, abs(amount))
     return sign + f"{100 * abs(amount):.1f}".removesuffix(".0")
 
 
-def format_reasons(version: Version) -> str:
+def format_version_reasons(version: Version) -> str:
     """Name the measures behind a version's verdict, as in "failure rate 5% → 40%". Empty if nothing changed clearly."""
     if version.verdict in ("unclear", "unknown"):
         return ""
     reasons = []
     for measure in version.measures:
         if measure.verdict == version.verdict and measure.before:
-            before = format_value(measure.name, measure.before.value)
-            after = format_value(measure.name, measure.after.value)
+            before = format_measure_value(measure.name, measure.before.value)
+            after = format_measure_value(measure.name, measure.after.value)
             reasons.append(f"{MEASURE_LABELS[measure.name]} {before} → {after}")
     return ", ".join(reasons)
 
 
-def format_conclusion(version: Version) -> str:
+def format_version_conclusion(version: Version) -> str:
     """Say in a sentence or two how a version did against the previous one."""
     if not version.deployed:
         return "No real run has used this prompt. It was only tried in a replay or an experiment, or used by a judge."
     if not version.previous:
         return "No earlier version is similar to it."
-    reasons = format_reasons(version)
+    reasons = format_version_reasons(version)
     match version.verdict:
         case "worse":
             return f"It did worse than the previous version: {reasons}."
@@ -131,14 +131,14 @@ def _version_cells(version: Version) -> list[str]:
         formatting.format_share(version.pass_rate.passed, version.pass_rate.scored),
         ", ".join(version.modules)[:_MAX_MODULES_LENGTH],
         previous,
-        VERDICT_LABELS[version.verdict] if version.previous else "",
+        VERSION_VERDICT_LABELS[version.verdict] if version.previous else "",
         "; ".join(version.changes) or version.title,
     ]
 
 
 def format_version(version: VersionDetail) -> str:
     """Describe one version: its measures, and its diff from the previous version or else its whole text."""
-    paragraphs = [f"{_format_use(version)}\n{format_conclusion(version)}"]
+    paragraphs = [f"{_format_use(version)}\n{format_version_conclusion(version)}"]
     if version.measures:
         paragraphs.append(format_table(list(_measure_rows(version))))
 
@@ -169,22 +169,27 @@ def _measure_rows(version: Version) -> Iterator[list[str]]:
         yield ["MEASURE", "VALUE", "95% INTERVAL"]
         for measure in version.measures:
             value = _format_measured(measure.name, measure.after)
-            yield [MEASURE_LABELS[measure.name], value, format_interval(measure.name, measure.after)]
+            yield [MEASURE_LABELS[measure.name], value, format_measure_interval(measure.name, measure.after)]
         return
 
     yield ["MEASURE", "BEFORE", "AFTER", "RESULT", "CHANGE (95% INTERVAL)"]
     for measure in version.measures:
         assert measure.before
         values = [_format_measured(measure.name, measured) for measured in (measure.before, measure.after)]
-        yield [MEASURE_LABELS[measure.name], *values, VERDICT_LABELS[measure.verdict], format_change(measure)]
+        yield [
+            MEASURE_LABELS[measure.name],
+            *values,
+            VERSION_VERDICT_LABELS[measure.verdict],
+            format_measure_change(measure),
+        ]
 
 
 def _format_measured(name: MeasureName, measured: MeasuredValue) -> str:
-    value = format_value(name, measured.value)
+    value = format_measure_value(name, measured.value)
     if not measured.count:
         return value
     if name not in AMOUNTS:
         return f"{value} ({measured.total:,.0f}/{measured.count:,})"
     if measured.unknown:
-        return f"{value} ({format_counted(name, measured)}, {measured.unknown:,} unknown)"
-    return f"{value} ({format_counted(name, measured)})"
+        return f"{value} ({format_measure_count(name, measured)}, {measured.unknown:,} unknown)"
+    return f"{value} ({format_measure_count(name, measured)})"

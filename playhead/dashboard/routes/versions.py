@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import Path, Query
 from msgspec import Struct
 
-from playhead.dashboard.routing import AppServices, RouteRegistry, ScopeQuery
+from playhead.dashboard.routes.filters import FigureScope
+from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.schemas.events import PolicyUse
 from playhead.schemas.versions import VersionDetail, VersionList
 from playhead.store.read import get_policy, list_policies
@@ -24,7 +25,7 @@ class PolicyList(Struct, frozen=True):
 @routes.page("/versions", "versions.html", stable=True)
 def versions(
     services: AppServices,
-    scope: ScopeQuery,
+    scope: FigureScope,
     module: Annotated[str, Query(description="Only versions that this module used.")] = "",
     limit: Annotated[int, Query(description="Return at most this many versions, up to 200.")] = 50,
     cursor: Annotated[str, Query(description="The `next` of an earlier response, to get the following page.")] = "",
@@ -38,7 +39,7 @@ def versions(
 
 @routes.page("/versions/{id}", "version.html", stable=True)
 def version(
-    services: AppServices, scope: ScopeQuery, id: Annotated[str, Path(description="A prompt version's id.")]
+    services: AppServices, scope: FigureScope, id: Annotated[str, Path(description="A prompt version's id.")]
 ) -> VersionDetail:
     """Get a prompt version, with its text, and its diff and figures against the previous version."""
     return get_version(services.database(), id, scope)
