@@ -36,6 +36,8 @@ _UNSORTABLE_FIGURES = """() => [...document.querySelectorAll("table[data-sortabl
   })
   .map((heading) => heading.textContent.trim())"""
 
+_AXE_VIOLATIONS = "axe.run({resultTypes: ['violations']}).then((results) => results.violations)"
+
 
 def layout_problems(page, width):
     """Resize the window, and return what is too wide for it or has too little room to be read."""
@@ -51,8 +53,10 @@ def layout_problems(page, width):
 def accessibility_problems(page, scheme):
     """Switch to a colour scheme, and return the serious and critical findings of axe."""
     page.emulate_media(color_scheme=scheme)
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(Axe().axe_script)
     problems = []
-    for violation in Axe().run(page).response["violations"]:
+    for violation in page.evaluate(_AXE_VIOLATIONS):
         if violation["impact"] in ("serious", "critical"):
             problems += [f"in {scheme}, {violation['id']}: {node['html'][:120]}" for node in violation["nodes"][:3]]
     return problems

@@ -35,7 +35,8 @@ const isText = (value) => typeof value === "string";
 function canSortBy(table, heading) {
   const cells = rowsOf(table).map((row) => row.cells[heading.cellIndex]);
   const lacksValue = (cell) => cell?.matches(".number, .rate") && isText(valueOf(cell));
-  return textOf(heading) !== "" && !cells.some(lacksValue) && cells.some((cell) => valueOf(cell) !== null);
+  const hasName = textOf(heading) !== "" && !heading.matches(".plot");
+  return hasName && !cells.some(lacksValue) && cells.some((cell) => valueOf(cell) !== null);
 }
 
 /** Unknown values come last in both directions. */
