@@ -65,11 +65,11 @@ class CauseUpdater:
         """Explain the first runs that are due. Returns whether more may be."""
         due = tasks.find_unexplained_runs(self._database, _RUNS_AT_ONCE)
         rows = _take_a_share(due, tasks.get_run_rows(self._database, due))
-        if rows:
-            self._explain(rows)
-        return len(due) == _RUNS_AT_ONCE or len(rows) < len(due)
+        was_overtaken = bool(rows) and self._explain(rows)
+        return was_overtaken or len(due) == _RUNS_AT_ONCE or len(rows) < len(due)
 
-    def _explain(self, rows: Sequence[RunRow]) -> None:
+    def _explain(self, rows: Sequence[RunRow]) -> bool:
+        """Write the causes of these runs. Returns whether another recorder has changed their evidence meanwhile."""
         explainer = RunExplainer(self._database, rows)
         explained = []
         for row in rows:
@@ -78,6 +78,12 @@ class CauseUpdater:
                 summary = replace(summary, cause=explainer.explain(row).cause or summary.cause)
             explained.append(row._replace(summary=summary, compared_with=tuple(explainer.compared_with[summary.id])))
         tasks.write_explained_runs(self._database, explained)
+
+        if not self._database.is_shared:
+            return False
+        changed = explainer.find_changed_runs()
+        tasks.outdate_causes(self._database, changed)
+        return bool(changed)
 
 
 def _take_a_share(due: Sequence[str], rows: Iterable[RunRow]) -> list[RunRow]:

@@ -17,7 +17,7 @@ from playhead.store.filters import RunFilter
 from playhead.store.read import get_run
 from playhead.store.runs import get_summary, resolve_run
 from playhead.store.tool_examples import find_tool_examples
-from playhead.store.why import RunExplainer, explain_run, find_similar_passing_runs, group_failures
+from playhead.store.why import explain_run, find_similar_passing_runs, group_failures
 from support.journals import everything_in, write
 from support.store import listed_ids, tag_calls
 from support.stories import START, Story, tool
@@ -172,13 +172,22 @@ def test_what_does_not_fit_into_a_batch_is_left_for_a_later_recorder(database, r
     assert blamed_step(database)
 
 
-def test_an_explainer_notices_a_pass_that_was_stored_after_it_read_the_runs(database, record, monkeypatch):
+def test_the_cause_follows_a_pass_that_another_recorder_stored_meanwhile(database, record, monkeypatch):
+    update = causes.CauseUpdater.update
     monkeypatch.setattr(causes.CauseUpdater, "update", lambda _: None)
     record(bad())
-    explainer = RunExplainer(database, tasks.get_run_rows(database, ["bad"]))
-    assert explainer.find_changed_runs() == set()
-    record(good())
-    assert explainer.find_changed_runs() == {"good"}
+    write_explained_runs = tasks.write_explained_runs
+
+    def write_after_another_recorder(*arguments):
+        monkeypatch.setattr(tasks, "write_explained_runs", write_explained_runs)
+        record(good())
+        monkeypatch.setattr(database, "is_shared", True)
+        write_explained_runs(*arguments)
+
+    monkeypatch.setattr(tasks, "write_explained_runs", write_after_another_recorder)
+    update(causes.CauseUpdater(database, has_proxy=False))
+    monkeypatch.undo()
+    assert blamed_step(database)
 
 
 def test_a_bug_in_explaining_loses_no_call(database, record, monkeypatch):
