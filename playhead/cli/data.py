@@ -269,7 +269,8 @@ def _print_runs(database: "Database", run_ids: list[str]) -> None:
     from playhead.store.runs import get_summary
 
     runs = [get_summary(database, run_id) for run_id in run_ids[:_MAX_RUNS_LISTED]]
-    print_message(format_table([(run.id, format_local_time(run.started_at), run.status, run.title) for run in runs]))
+    rows = [(run.id, format_local_time(run.started_at), run.shown_status, run.title) for run in runs]
+    print_message(format_table(rows))
     if len(run_ids) > _MAX_RUNS_LISTED:
         print_message(f"and {len(run_ids) - _MAX_RUNS_LISTED:,} more")
 

@@ -1,4 +1,4 @@
-// The controls that many pages share: filters, clickable rows, menus, copy buttons and downloads.
+// The controls that many pages share: filters, clickable rows, menus, forms, copy buttons and downloads.
 import { fetchOrThrow, on, onShortcut, showToast } from "./page.js";
 
 // Filters
@@ -36,7 +36,7 @@ if (document.querySelector("#runs[data-live], #filters")) {
   onShortcut("/", () => document.querySelector("[type=search]")?.focus());
 }
 
-// Rows and menus
+// Rows, menus and forms
 
 // A click anywhere in a row follows its title, unless it hits another control or selects text.
 on("click", "[data-row]", (row, event) => {
@@ -68,6 +68,13 @@ on("keydown", "input", (field, { key, isComposing }) => {
   if (key !== "Enter" || isComposing || !field.form) return;
   const firstButton = [...field.form.elements].find((control) => control.type === "submit");
   if (firstButton?.hidden) showToast("Not sent yet. Choose one of the buttons.");
+});
+
+// A form that takes long says so, and cannot be sent a second time meanwhile.
+on("submit", "[data-busy]", (form, { submitter }) => {
+  submitter.disabled = true;
+  showToast(form.dataset.busy);
+  addEventListener("pageshow", () => (submitter.disabled = false), { once: true });
 });
 
 // Copying and downloading
