@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from playhead.schemas.events import HandedOff
+from playhead.schemas.events import HandedOff, Started
 from support.site import support_chat
 
 pytestmark = pytest.mark.slow
@@ -38,13 +38,19 @@ def test_enter_in_the_note_beside_stop_does_not_resolve_the_run(site, page):
 
 def test_a_run_is_exported_and_then_deleted_after_a_confirmation(site, page):
     site.tell(support_chat("unwanted"))
+    replay = support_chat("its-replay")
+    replay.note(Started([], replay_of="unwanted"))
+    site.tell(replay)
     page.goto("/runs/unwanted")
     with page.expect_download() as download:
         page.get_by_role("link", name="Export").click()
     assert download.value.suggested_filename == "unwanted.jsonl"
     page.get_by_role("link", name="Delete").click()
-    expect(page.get_by_role("heading", name="Delete this run?")).to_be_visible()
+    page.wait_for_url("/delete?run=unwanted")
+    page.get_by_label("Also delete its 1 replay").check()
+    page.keyboard.press("Enter")
+    expect(page.locator("#toast")).to_contain_text("Choose one of the buttons")
     assert site.get("/api/runs/unwanted").status == 200
     page.get_by_role("button", name="Delete permanently").click()
     expect(page.get_by_role("heading", name="The run is deleted")).to_be_visible()
-    assert site.get("/api/runs/unwanted").status == 404
+    assert [site.get(f"/api/runs/{run}").status for run in ("unwanted", "its-replay")] == [404, 404]

@@ -64,10 +64,12 @@ on("click", "button", (button) => {
 });
 
 // A form with several actions has no default one. Say so, or Enter would seem to have saved the text.
-on("keydown", "input", (field, { key, isComposing }) => {
-  if (key !== "Enter" || isComposing || !field.form) return;
+on("keydown", "input", (field, event) => {
+  if (event.key !== "Enter" || event.isComposing || !field.form) return;
   const firstButton = [...field.form.elements].find((control) => control.type === "submit");
-  if (firstButton?.hidden) showToast("Not sent yet. Choose one of the buttons.");
+  if (!firstButton?.hidden) return;
+  event.preventDefault(); // from a checkbox, Chromium would skip that disabled button and press the next one
+  showToast("Not sent yet. Choose one of the buttons.");
 });
 
 // A form that takes long says so, and cannot be sent a second time meanwhile.
