@@ -1,12 +1,12 @@
 """The pages of prompt versions, and `playhead versions`."""
 
-import html
 import json
 import re
 
 import pytest
 
 from playhead.schemas.events import Started
+from support.figures import check_figures
 from support.releases import booking_release
 
 
@@ -22,21 +22,11 @@ def ids(site):
     return dict(zip(["good", "typo", "tried", "fixed"], dict.fromkeys(versions), strict=True))
 
 
-def counted_links(page):
-    """The links whose text starts with a count, each with that count."""
-    found = re.findall(r'<a class="figure" href="([^"]*)"[^>]*>(\d+)(?: [a-z ]+)?</a>', page)
-    return {(html.unescape(link), int(count)) for link, count in found}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("query", ["", "?user=user-1", "?tag=half=1", "?until=2026-12-24T12:09:02Z"])
 def test_every_count_opens_as_many_rows(site, ids, query):
-    links = counted_links(site.get(f"/versions/{ids['typo']}{query}").text)
-    assert len(links) >= 16
-    for link, count in links | counted_links(site.get(f"/versions{query}").text):
-        path, _, filters = link.partition("?")
-        rows = "calls" if path == "/calls" else "runs"
-        assert len(site.api(f"{rows}?{filters}")[rows]) == count, link
+    assert check_figures(f"/versions/{ids['typo']}{query}", lambda url: site.get(url).text) >= 16
+    assert check_figures(f"/versions{query}", lambda url: site.get(url).text) >= 8
 
 
 @pytest.mark.slow
