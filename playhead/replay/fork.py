@@ -372,7 +372,7 @@ class Fork:
             text += " (run_steps)"
         costs = [call.cost_usd for call in self._likely_calls if call.cost_usd is not None]
         if len(costs) == len(self._likely_calls):
-            text += f", or {format_cost(self.max_calls * max(costs, default=0))} at the longest recorded length"
+            text += f", which would cost {format_cost(self.max_calls * max(costs, default=0))} at the longest recorded length"
         return f"{text}."
 
     def _live_turns(self) -> list[RecordedTurn]:

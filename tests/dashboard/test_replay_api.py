@@ -280,6 +280,7 @@ def test_a_replay_makes_no_more_calls_than_its_estimate_allows(site, changes, mo
     assert f"It stops after {most} calls at most" in quote["text"]
     diff = site.replay(step, **changes)
     assert (diff["outcome"], len(site.provider.seen)) == ("inconclusive", most)
+    assert diff["open_call"] is None
 
 
 @pytest.mark.slow

@@ -31,7 +31,8 @@ def test_a_tool_with_side_effects_is_named_beforehand_and_runs_only_if_allowed(s
     site.workspace.record(site.provider, *SDK_AGENT, "openai-chat")
     run = site.api("runs/last")["id"]
     form = site.api(f"saved-test?run={run}")
-    assert form["needs"] == {"lacks_command": False, "tools": ["get_weather"], "services": []}
+    assert (form["needs"]["lacks_command"], form["needs"]["tools"]) == (False, ["get_weather"])
+    assert "really run again: get_weather" in site.get(f"/saved-test?run={run}").text
     arguments = shlex.split(form["test_command"].partition("&& playhead")[2])
 
     download(site, run).extractall(site.workspace.folder)

@@ -237,7 +237,7 @@ def _build_side_by_side(a: Run, b: Run, differ: RunDiffer, report: ReplayReport 
     if not b.cause and is_not_checked_again(a, b):
         view = replace(view, is_unchecked=True)
     if headline := _explain_unfinished_replay(view):
-        open_call = _find_unanswered_call(b) if report else None
+        open_call = _find_unanswered_call(b) if report and _has_stopped_for_a_result(report) else None
         return replace(view, outcome="inconclusive", headline=headline, open_call=open_call)
 
     if not view.is_unchecked:
@@ -268,6 +268,11 @@ def _list_totals_as_paid(side: DiffInput, config: Config) -> list[str]:
 def _find_fork_step(original: Run, fork: Run) -> str | None:
     number = fork.tags.get(FROM_STEP_TAG)
     return next((step.id for step in original.steps if str(step.n) == number), None)
+
+
+def _has_stopped_for_a_result(report: ReplayReport) -> bool:
+    """Return whether the replay could have gone on with a tool's result. At a limit, it could not."""
+    return report.lacks_tool_result or bool(report.simulation and report.simulation.failure)
 
 
 def _find_unanswered_call(run: Run) -> str | None:

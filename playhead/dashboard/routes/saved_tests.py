@@ -71,4 +71,5 @@ def download(
     services: AppServices, run: _RunQuery, command: _CommandQuery = "", allow_tool: _AllowedQuery = ()
 ) -> Response:
     """Answer the page's form. Unlike the API's route, this shows an error as a page."""
+    command = command.replace("\r\n", "\n")  # a browser sends each line break that way
     return test(services, run, command, allow_tool)

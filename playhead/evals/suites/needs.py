@@ -25,6 +25,8 @@ class CaseNeeds(Struct, frozen=True):
     """The tools with side effects that would really run. The case does not start until `allow_tools` names them."""
     services: list[str]
     """The HTTP services on the tape for which it is not known which variable leads the agent to them."""
+    warnings: list[str]
+    """What really happens in each test, such as tools that run again."""
 
     def describe(self) -> list[str]:
         """Say in a sentence or two each what to supply."""
@@ -52,4 +54,5 @@ def find_needs(recording: Recording, config: Config, has_command: bool, allowed:
     services: Sequence[str] = ()
     if not Started.find_latest(recording.events):  # only `playhead run` records the variables
         services = list(find_service_urls(tape.all))
-    return CaseNeeds(not has_command, UnrecordedTools(tape, ()).find_forbidden(rules, allowed), list(services))
+    tools = UnrecordedTools(tape, (), caller="suite")
+    return CaseNeeds(not has_command, tools.find_forbidden(rules, allowed), list(services), tools.warnings())
