@@ -244,7 +244,7 @@ def _format_totals(a: Side, b: Side) -> str:
         [
             ["", "A", "B", "CHANGE"],
             ["run", a.run, b.run, ""],
-            ["status", a.status, b.status, ""],
+            ["status", a.shown_status, b.shown_status, ""],
             ["models", ", ".join(a.models), ", ".join(b.models), ""],
             _figure_row("steps", _format_number, a.steps, b.steps),
             _figure_row("tokens in", _format_number, a.figures.input_tokens, b.figures.input_tokens),

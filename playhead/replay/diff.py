@@ -81,6 +81,8 @@ class Side(Struct, frozen=True):
     """
     simulated_steps: tuple[int, ...] = ()
     """The numbers of the steps whose tool result or user's message a simulator made up."""
+    shown_status: str = ""
+    """The same as `status`, unless a run without errors is `stopped`, or is a replay that is `unchecked`."""
 
 
 class Diff(Struct, frozen=True):
@@ -269,8 +271,9 @@ class RunDiffer:
     def _summarize(self, run: Run) -> Side:
         text = self._comparator.final_answer(run.steps)
         simulated = tuple(step.n for step in run.steps if step.simulated)
+        figures = sum_figures(run.steps)
         return Side(
-            run.id, run.status, run.models, text, run.step_count, run.duration_ms, sum_figures(run.steps), simulated
+            run.id, run.status, run.models, text, run.step_count, run.duration_ms, figures, simulated, run.shown_status
         )
 
 

@@ -2,7 +2,9 @@
 
 from playhead.replay.diff import DiffInput, RunDiffer
 from playhead.replay.recordings import read_ended_run
+from playhead.replay.run import create_agent
 from playhead.schemas.settings import Config, Rules
+from support.provider import says
 from support.stories import BOOK, WEATHER, Story, trip
 
 
@@ -48,6 +50,17 @@ def test_an_early_answer_is_beside_the_call_that_the_other_run_made_there():
     talk.gets("18C", "24C")
     talk.says("booked")
     assert differences(trip(), story.recording()) == [("calls", 4, 4), ("calls", 6, None)]
+
+
+def test_a_replay_that_nothing_has_scored_is_not_shown_as_clean(bench):
+    (story := Story()).talk().says("Hi")
+    story.score(False)
+    original = story.recording()
+    bench.serve(says("Hi"))
+    replay = create_agent(original, bench.options(model="up/other"), bench.context).replay(None).recording
+    a, b = (DiffInput(read_ended_run(recording, Config()), recording) for recording in (original, replay))
+    diff = RunDiffer(a, b, [], Rules()).diff
+    assert (diff.a.shown_status, diff.b.shown_status) == ("failed", "unchecked")
 
 
 def test_parallel_conversations_are_paired_whichever_began_first():
