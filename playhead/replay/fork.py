@@ -372,7 +372,8 @@ class Fork:
             text += " (run_steps)"
         costs = [call.cost_usd for call in self._likely_calls if call.cost_usd is not None]
         if len(costs) == len(self._likely_calls):
-            text += f", which would cost {format_cost(self.max_calls * max(costs, default=0))} at the longest recorded length"
+            most = self.max_calls * max(costs, default=0)
+            text += f", which would cost {format_cost(most)} at the longest recorded length"
         return f"{text}."
 
     def _live_turns(self) -> list[RecordedTurn]:
