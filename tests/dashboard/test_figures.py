@@ -18,6 +18,7 @@ from playhead.recorder.recorder import Recorder
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config
 from playhead.store import filters as store_filters
+from playhead.store.runs import get_choices
 from support.figures import PERIOD_START, check_figures, find_figures, mixed_traffic
 from support.journals import write
 from support.store import engine  # noqa: F401
@@ -44,7 +45,11 @@ def client(engine, tmp_path_factory):  # noqa: F811
     app.state.services = Services(service, None, LatestStatus(False), Access(), environment={}, is_demo=False)
     for registry in (run_list.routes, calls.routes, stats.figure_routes, users.routes, review.routes):
         app.include_router(registry.router)
-    with TestClient(app) as client:
+    # The data never changes, and hundreds of pages would each ask for the same choices.
+    choices = get_choices(engine)
+    with TestClient(app) as client, pytest.MonkeyPatch.context() as patch:
+        for module in (run_list, calls):
+            patch.setattr(module, "get_choices", lambda _: choices)
         yield client
 
 
@@ -65,7 +70,7 @@ def all_pages(client, path, key, **filters):
         ("/overview?by=tag:phase", 40),
         (f"/overview?tag=phase=plan&by=module&{PERIOD}", 15),
         ("/overview?tag=experiment=e1&model=gpt-4o-mini", 10),
-        ("/tools", 18),
+        ("/tools", 30),
         (f"/tools?{PERIOD}", 10),
         ("/routes", 25),
         ("/users", 10),

@@ -72,6 +72,20 @@ def _stuck_run():
     return _label(story, user="bob", session="s2", tags={"team": "a&b"})
 
 
+def _wired_run():
+    """Its tools' own traffic is recorded, and one result belongs to no known call."""
+    story = _story("wired", 63)
+    talk = story.talk(tools=["fetch"])
+    talk.asks(("fetch", {"city": "Rome"}))
+    story.mcp("fetch", {"city": "Rome"}, "busy", is_error=True)
+    story.mcp("fetch", {"city": "Rome"}, "a page")
+    talk.gets("a page")
+    story.hooked("audit", {}, error="no log")
+    talk.messages.append({"role": "tool", "tool_call_id": "lost", "content": "late"})
+    talk.says()
+    return story
+
+
 def _routed_run():
     story = _chat("routed", 64, calls=4, user="bob", session="s3")
     refused = Attempt(target="small", upstream="openai", model="a", status=503, error=AttemptError("server", "down"))
@@ -105,6 +119,7 @@ def mixed_traffic():
         _chat("old", 0, user="ann", session="s0"),
         _early_run(),
         _stuck_run(),
+        _wired_run(),
         _routed_run(),
         *(_chat(model, 66, model) for model in cheap_models),
         _chat("costly", 72, "gpt-4-turbo", calls=1, tokens=90_000),
