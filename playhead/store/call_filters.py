@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from playhead.schemas.errors import PlayheadError
 from playhead.store import filters
 from playhead.store.filters import ALL_MODEL_CALLS, GATE_CHECKS, LAST_TARGET, START, Conditions, RunFilter
+from playhead.store.run_filters import add_run_outcome, check_run_filter, listed_runs
 
 ATTEMPTS = f"""(
     SELECT * EXCEPT (call_status, run_passed), attempt.1 AS target, attempt.3 AS error, attempt.4 AS latency_ms,
@@ -108,11 +109,11 @@ def listed_calls(wanted: CallFilter) -> Conditions:
     """
     _check_call_filter(wanted)
     if wanted.kind == "tool":
-        return filters.listed_runs(replace(wanted, cursor="", without=()))
+        return listed_runs(replace(wanted, cursor="", without=()))
 
     where = Conditions()
     runs = where.nested()
-    filters.add_run_outcome(runs, wanted)
+    add_run_outcome(runs, wanted)
     if wanted.kind == "check":
         runs.with_step(wanted.model, wanted.module, wanted.route, wanted.target, wanted.version)
         _keep_checks(where, wanted)
@@ -151,7 +152,7 @@ def _keep_model_calls(where: Conditions, wanted: CallFilter) -> None:
 
 
 def _check_call_filter(wanted: CallFilter) -> None:
-    filters.check_run_filter(wanted)
+    check_run_filter(wanted)
     filters.check_length((), wanted.policy, wanted.reason, wanted.ruled_out, wanted.gate)
     filters.check_choice("a kind of call", wanted.kind, OUTCOMES)
     filters.check_choice(f"an outcome for kind={wanted.kind}", wanted.outcome, OUTCOMES[wanted.kind])

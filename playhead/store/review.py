@@ -5,9 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from playhead.analysis.statistics import wilson_interval
-from playhead.store import filters
 from playhead.store.database import Database
 from playhead.store.filters import RunFilter
+from playhead.store.run_filters import finished_runs
 from playhead.store.verdicts import EVALUATORS_VERDICT, PAIRED_VERDICTS, PERSONS_VERDICT, TERMS
 
 Queue = Literal["open", "judged"]
@@ -67,7 +67,7 @@ def find_run_to_review(database: Database, wanted: RunFilter, queue: Queue, posi
     Both queues hold only finished runs on which no person has given a verdict. `open` has those with no verdict at
     all, or with an unsure one. `judged` has those that an evaluator has scored, for checking the evaluator.
     """
-    where = filters.finished_runs(wanted).add(f"NOT ({_IS_REVIEWED})")
+    where = finished_runs(wanted).add(f"NOT ({_IS_REVIEWED})")
     if queue == "judged":
         where.add(_IS_JUDGED)
     else:
@@ -88,7 +88,7 @@ def find_run_to_review(database: Database, wanted: RunFilter, queue: Queue, posi
 
 def measure_agreement(database: Database, wanted: RunFilter) -> list[EvaluatorAgreement]:
     """Compare each evaluator's verdicts on the matching runs with people's."""
-    where = filters.finished_runs(wanted)
+    where = finished_runs(wanted)
     counts = ", ".join(f"countIf({term})" for term in TERMS.values())
     sql = f"""
         SELECT

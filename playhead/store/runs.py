@@ -29,6 +29,7 @@ from playhead.store.filters import (
     query_batches,
 )
 from playhead.store.read import no_such_run
+from playhead.store.run_filters import finished_runs, listed_runs, runs_to_delete
 from playhead.store.search import SearchResult, find_newest_runs, search_runs
 from playhead.store.stats import RUN_TOTALS, parse_run_totals
 
@@ -57,7 +58,7 @@ def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> t
 
     The second result is how far back the search had looked when it gave up, or None if it finished.
     """
-    result = _find_ids(database, wanted, filters.listed_runs(wanted), wanted.limit + 1, seconds)
+    result = _find_ids(database, wanted, listed_runs(wanted), wanted.limit + 1, seconds)
     return load_page(database, result.ids, wanted.limit), result.searched_back_to
 
 
@@ -69,7 +70,7 @@ def list_sorted_runs(database: Database, wanted: RunFilter, sort: str) -> RunPag
     if search_texts(wanted):
         raise PlayheadError("a search lists the newest runs first. Remove `sort`, or remove `q` and `words`.")
 
-    where = filters.listed_runs(replace(wanted, cursor=""))
+    where = listed_runs(replace(wanted, cursor=""))
     order = f"{_SORT_KEYS[sort]}, id"
     if wanted.cursor:
         filters.continue_from(where, wanted.cursor, "<", order)
@@ -82,7 +83,7 @@ def list_sorted_runs(database: Database, wanted: RunFilter, sort: str) -> RunPag
 def add_total(database: Database, wanted: RunFilter, page: RunPage, is_cut_short: bool = False) -> RunList:
     """Add the figures of a whole list to one of its pages. `is_cut_short` says that a search gave up."""
     if not search_texts(wanted):
-        where = filters.listed_runs(replace(wanted, cursor=""))
+        where = listed_runs(replace(wanted, cursor=""))
     elif page.next or wanted.cursor or is_cut_short:
         return RunList(page.runs, page.next, None)
     else:
@@ -107,7 +108,7 @@ def load_page(database: Database, run_ids: Sequence[str], limit: int) -> RunPage
 def find_finished_runs(database: Database, wanted: RunFilter, limit: int | None) -> list[str]:
     """Return the ids of the matching runs that called a model, have ended and are not replays, newest first."""
     limit = min(limit or _NO_LIMIT, _NO_LIMIT)
-    return _find_ids(database, wanted, filters.finished_runs(wanted), limit, math.inf).ids
+    return _find_ids(database, wanted, finished_runs(wanted), limit, math.inf).ids
 
 
 def find_matching_runs(database: Database, wanted: RunFilter, where: Conditions, limit: int = _NO_LIMIT) -> list[str]:
@@ -132,7 +133,7 @@ def find_runs_to_delete(
     """Return all runs that match these filters, or have a step that does. Replays count too."""
     if user or session:
         _check_users_are_known(database)
-    where = filters.runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
+    where = runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
     return [run_id.decode() for (run_id,) in rows]
 

@@ -40,6 +40,7 @@ from playhead.store.filters import (
     query_batches,
 )
 from playhead.store.read import list_policies
+from playhead.store.run_filters import listed_runs
 from playhead.store.runs import get_summaries, list_runs
 from playhead.store.stats import FIGURES, MEDIAN_LATENCY, parse_figures
 from playhead.store.versions import MAX_VERSIONS, list_versions
@@ -151,7 +152,7 @@ def _list_splits(database: Database, wanted: OverviewFilter) -> list[str]:
 
 
 def _count_statuses(database: Database, wanted: OverviewFilter) -> dict[str, int]:
-    where = filters.listed_runs(dataclasses.replace(wanted.calls(), match="either"))
+    where = listed_runs(dataclasses.replace(wanted.calls(), match="either"))
     rows = database.query(
         f"SELECT toString({CURRENT_STATUS}) AS name, count() FROM runs FINAL WHERE {where} GROUP BY name ORDER BY name",
         where.parameters,
@@ -284,7 +285,8 @@ def _has_model_calls_before(database: Database, time: datetime) -> bool:
 def _was_new(database: Database, change: RecentChange, time: datetime) -> bool:
     if time - change.first_seen <= _NEW_FOR_TIME:
         return True
-    where = Conditions(NOT_IN_A_JUDGES_RUN).equals(_CHANGE_COLUMNS[change.kind], change.id).before(time)
+    where = Conditions(f"run IN (SELECT id FROM {REAL_RUNS})")
+    where.equals(_CHANGE_COLUMNS[change.kind], change.id).before(time)
     calls = database.query(f"SELECT DISTINCT id FROM steps WHERE {where} LIMIT {_NEW_FOR_CALLS}", where.parameters)
     return len(calls) < _NEW_FOR_CALLS
 

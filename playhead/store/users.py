@@ -12,6 +12,7 @@ from playhead.schemas.stats import SessionPage, SessionStats, UserPage, UserStat
 from playhead.store import filters
 from playhead.store.database import Database, Row
 from playhead.store.filters import LIVE_RUNS, RunFilter, Scope
+from playhead.store.run_filters import listed_runs
 from playhead.store.runs import get_summaries, load_page
 from playhead.store.stats import MAX_ROWS, RUN_TOTALS, parse_run_totals
 
@@ -74,7 +75,7 @@ def list_sessions(database: Database, wanted: GroupFilter) -> SessionPage:
 
 def list_session_runs(database: Database, session: str, user: str = "", limit: int = 50, cursor: str = "") -> RunPage:
     """Return one page of a session's runs, oldest first. `user` tells apart the users whose sessions share an id."""
-    where = filters.listed_runs(RunFilter(session=session, user=user, limit=limit, real=True))
+    where = listed_runs(RunFilter(session=session, user=user, limit=limit, real=True))
     if not session:
         return RunPage([], None)
     if cursor:

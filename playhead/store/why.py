@@ -19,6 +19,7 @@ from playhead.schemas.why import Explanation, FailureGroup, FailureGroups
 from playhead.store import filters, read, tasks
 from playhead.store.database import Database
 from playhead.store.filters import CURRENT_CAUSE, CURRENT_STATUS, Conditions, RunFilter, query_batches
+from playhead.store.run_filters import listed_runs
 from playhead.store.runs import find_matching_runs, get_summaries
 from playhead.store.tasks import RunRow, Task
 from playhead.wire.mcp import AnnotatedTool, parse_annotated_tools
@@ -198,7 +199,7 @@ def group_failures(database: Database, wanted: RunFilter) -> FailureGroups:
 
 
 def _count_causes(database: Database, wanted: RunFilter) -> dict[bytes, _CauseCount]:
-    where = filters.listed_runs(wanted).only_real(wanted.tags).add(f"replay_of = '' AND {CURRENT_CAUSE} != ''")
+    where = listed_runs(wanted).only_real(wanted.tags).add(f"replay_of = '' AND {CURRENT_CAUSE} != ''")
     where.add(f"(ifNull(passed = false, false) OR {CURRENT_STATUS} != 'running')")
     batches = [where]
     if wanted.q.strip() or wanted.words.strip():

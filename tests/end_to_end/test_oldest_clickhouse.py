@@ -56,7 +56,9 @@ def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, wor
     stats = serve.api("stats?by=team")
     assert (sum(row["calls"] for row in stats["models"]), [row["calls"] for row in stats["routes"]]) == (7, [1])
     routes = [path for path, methods in serve.api("openapi.json")["paths"].items() if "get" in methods]
-    lists = [f"{path}?since=9999w&id=chat-1&run=one" for path in routes if "{" not in path and "diff" not in path]
+    need_runs = {"/api/diff": "a=one&b=two", "/api/saved-test": "run=one"}
+    lists = [f"{path}?since=9999w&id=chat-1" for path in routes if "{" not in path and path not in need_runs]
+    lists += [f"{path}?{query}" for path, query in need_runs.items()]
     pages = ["/", "/overview", "/failures", "/tools", "/routes", "/versions", "/experiments", "/runs/one"]
     pages += ["/review", "/review?queue=judged", "/evaluators", "/users", "/sessions", "/session?id=chat-1"]
     pages += [f"/calls?kind={kind}&q=room" for kind in ("model", "tool", "attempt", "check")]
@@ -65,7 +67,7 @@ def test_all_pages_and_commands_work_on_the_oldest_clickhouse(oldest_server, wor
     for page in ("/tools", "/routes"):
         assert check_figures(page, lambda url: serve.get(url).text) > 5
     version = run["steps"][0]["version"]
-    for path in [*lists, *pages, f"/steps/{step}", f"/versions/{version}", "/api/diff?a=one&b=two"]:
+    for path in [*lists, *pages, f"/steps/{step}", f"/versions/{version}"]:
         assert serve.get(path).status == 200, path
 
     views = {"runs": 3, "steps": 7, "tool_calls": 4, "messages": 12}
