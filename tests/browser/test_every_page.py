@@ -16,7 +16,8 @@ from support.lab import Lab
 from support.page_checks import accessibility_problems, layout_problems, sorting_problems
 from support.processes import Workspace
 from support.provider import question
-from support.site import PAYMENT_SETTINGS, booker, failed_booking, payer, payment, site_in, support_chat
+from support.site import GIFT_FIRST, PAYMENT_SETTINGS, booker, failed_booking, payer, payment, site_in, support_chat
+from support.stories import Story
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ PAGES = [
     "/runs/unpaid",
     "/runs/unpaid/why/fix",
     "/jobs/{proof}",
-    "/steps/{step}",
+    "/steps/{routed_step}",
     "/steps/{step}/replay",
     "/diff?a=unpaid&b=paid",
     "/saved-test?run=booking",
@@ -92,9 +93,13 @@ def ids(site):
     step = site.tell(failed_booking("booking", LONG_TASK))["steps"][2]
     site.tell(payment("paid", "credit", task="Pay the bill"))
     site.tell(payment("unpaid", task="Pay the bill"))
+    revised = Story("revised")
+    revised.tick(600)
+    revised.talk("Pay the bill", GIFT_FIRST.replace("gift", "named"), ["look", "pay"]).says()
+    changed = site.tell(revised)
     site.tell(support_chat("chat", user="ada.lovelace@analytical-engines.example", session="refunds"))
     site.tell(support_chat("other-chat", user="grace", session="delays", minute=5))
-    site.serve.post("/openai/chat/completions", question("Where is my data?", model="large"))
+    routed = site.serve.post("/openai/chat/completions", question("Where is my data?", model="large"))
 
     site.answers_with(payer("credit", "gift"))
     proof = finished_job(site, "runs/unpaid/why/proof", simulate=["tools"], budget=1)
@@ -108,7 +113,8 @@ def ids(site):
     lab.set_up([{"then": "answer *= variant == 'full'"}, {}])
     return {
         "step": step["id"],
-        "version": step["version"],
+        "routed_step": routed.step,
+        "version": changed["steps"][0]["version"],
         "proof": proof["id"],
         "experiment": lab.cli().report["id"],
         "comparison": comparison["id"],

@@ -125,17 +125,24 @@ function labelCells(table) {
   }
 }
 
+// The width that each table had to fit when it was last measured.
+const measuredWidths = new WeakMap();
+
 function stackIfTooWide(table) {
+  const width = table.parentElement.clientWidth;
+  if (table.matches(".stacked") && measuredWidths.get(table) === width) return;
+  measuredWidths.set(table, width);
+
   // Trying the other layout changes the page's height for a moment, which would move the reader's place.
   const { scrollX, scrollY } = window;
   table.classList.remove("stacked");
-  const isTooWide = table.offsetWidth > table.parentElement.clientWidth;
-  table.classList.toggle("stacked", isTooWide);
+  table.classList.toggle("stacked", table.offsetWidth > width);
   if (window.scrollY !== scrollY) scrollTo(scrollX, scrollY);
 }
 
 // A table in a model's answer is the user's content, and scrolls instead.
 const pageTables = () => [...document.querySelectorAll("table:not(.text table)")];
+const measureTables = () => pageTables().forEach(stackIfTooWide);
 
 onRender(() => {
   for (const table of pageTables()) {
@@ -144,8 +151,8 @@ onRender(() => {
       addSortButtons(table);
       showOrder(table);
     }
-    stackIfTooWide(table);
   }
+  measureTables();
 });
-addEventListener("resize", () => pageTables().forEach(stackIfTooWide));
-document.addEventListener("toggle", ({ target }) => pageTables().filter((table) => target.contains(table)).forEach(stackIfTooWide), true);
+addEventListener("resize", measureTables);
+addEventListener("toggle", measureTables, true);
