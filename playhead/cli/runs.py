@@ -41,13 +41,15 @@ def runs(
     `GET /api/runs`.
     """
     from playhead.render.run_text import format_run_table
-    from playhead.store.runs import list_runs
+    from playhead.store.runs import add_total, list_runs
 
     run_filter = filters.run_filter(limit=limit, cursor=cursor)
     with open_store() as database:
         everything = list_runs(database, run_filter)
         page = everything
-        if not (as_json or filters.tag):
+        if as_json:
+            page = add_total(database, run_filter, page)
+        elif not filters.tag:
             page = list_runs(database, dataclasses.replace(run_filter, batches=False))
 
     if {run.id for run in everything.runs} - {run.id for run in page.runs}:

@@ -28,7 +28,7 @@ def versions(
     ] = "",
     as_json: AsJsonOption = False,
 ) -> None:
-    """List the versions of your system prompts and tools, and see which change made runs worse.
+    """List prompt versions, and see which made runs worse.
 
     A version is one system prompt with one set of tools. The newest comes first. A prompt that was only tried in a
     replay or an experiment is not listed. Name a version to see its diff, and its failure rate, pass rate, tool errors,
