@@ -11,6 +11,7 @@ from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import shorten
 from playhead.analysis.reading.responses import final_destination
 from playhead.evals.compare_progress import ComparisonPlan, Invocation
+from playhead.evals.compare_replays import BatchOptions
 from playhead.evals.comparison import describe_candidate
 from playhead.formats.recording import Recording
 from playhead.journal.environment import secrets_in_environment
@@ -24,17 +25,10 @@ from playhead.wire.providers.registry import detect_api, is_conversational
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions:
+class CompareOptions(BatchOptions):
     """The options of `playhead compare` that a single replay does not have."""
 
     control: bool = False
-    check: Sequence[str] = ()
-    evaluators: Sequence[str] = ()
-    budget: float | None = None
-    jobs: int = 4
-    fresh: bool = False
-    timeout_seconds: float = 600
-    """How long the user's command may take over one run."""
     selection: Sequence[object] = ()
     """The filters that chose the runs. Empty if the user named the runs. With filters, the comparison can resume even
     after new runs were recorded.

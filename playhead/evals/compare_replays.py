@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -32,6 +32,20 @@ from playhead.replay.verdict import verdict
 from playhead.replay.worker import WorkerRequest, WorkerResult, replay_in_worker
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    """How the replays of a comparison, a proof or a fix are run, scored and paid for."""
+
+    check: Sequence[str] = ()
+    evaluators: Sequence[str] = ()
+    budget: float | None = None
+    """The most to spend in US dollars, including judges, the simulator and what was spent before resuming."""
+    jobs: int = 4
+    fresh: bool = False
+    timeout_seconds: float = 600
+    """How long the user's command may take over one replay."""
 
 
 @dataclass(frozen=True)

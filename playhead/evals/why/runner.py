@@ -24,7 +24,14 @@ from msgspec.structs import replace
 from playhead.analysis.formatting import shorten
 from playhead.evals.batch import BatchLoop, open_batch_loop, raise_if_stopped
 from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
-from playhead.evals.compare_replays import PlayedRun, Replayer, ReplayResources, check_prices, create_replayer
+from playhead.evals.compare_replays import (
+    BatchOptions,
+    PlayedRun,
+    Replayer,
+    ReplayResources,
+    check_prices,
+    create_replayer,
+)
 from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.resume import find_comparison_progress, fingerprint_replay
 from playhead.evals.scorers import Sample, ScoreResult
@@ -51,17 +58,9 @@ _ResultT = TypeVar("_ResultT")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions:
+class ScoringOptions(BatchOptions):
     """How replays are scored and paid for. With no check and no evaluators, those that failed the run score them."""
 
-    check: Sequence[str] = ()
-    evaluators: Sequence[str] = ()
-    budget: float | None = None
-    """The most to spend in US dollars, including judges, the simulator and what was spent before resuming."""
-    jobs: int = 4
-    fresh: bool = False
-    timeout_seconds: float = 600
-    """How long the user's command may take over one replay."""
     read_runs: Callable[[Sequence[str]], Mapping[str, Recording]] | None = None
     """Reads stored runs by id. With it, resuming scores a replay whose judge failed, and does not repeat the replay."""
 
