@@ -11,8 +11,9 @@ from support.site import failed_booking, site_in, support_chat
 from support.store import tag_calls
 from support.stories import Story
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_empty_page_suggests_a_call_and_shows_it_when_it_arrives(browser, tmp_path):
     with site_in(tmp_path) as site, page_of(browser, site.serve) as page:
         for path in ("/failures", "/users", "/overview", "/tools", "/routes", "/versions", "/comparisons", "/"):
@@ -46,7 +47,6 @@ def test_filters_are_kept_in_the_url_and_typing_survives_a_refresh(site, page):
     expect(page).to_have_url(re.compile("/runs/hangzhou$"))
 
 
-@pytest.mark.slow
 def test_a_user_leads_to_a_session_and_on_to_a_step(site, page):
     site.tell(support_chat("monday", ["Where is order 77?"], user="ann & bo/#", session=".."))
     site.tell(support_chat("tuesday", user="ann & bo/#", session="..", minute=1))
@@ -96,7 +96,6 @@ def test_a_run_that_needs_a_person_is_stopped_and_resolved_from_the_failures(sit
     assert site.serve.post("/r/stuck/openai/chat/completions", question()).status == 200
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_page_fits_the_window_and_links_to_its_json(browser, site, scheme):
     run = site.tell(failed_booking(scheme, "W" * 400))

@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 from support.provider import question
 from support.site import site_in
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "3f1c9a7e5b2d4086aa17"
 
 

@@ -2,9 +2,12 @@
 
 import zipfile
 
+import pytest
 from playwright.sync_api import expect
 
 from support.site import booker, failed_booking
+
+pytestmark = pytest.mark.slow
 
 
 def open_the_form(site, page, label):

@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 from playhead.schemas.exchange import Labels
 from support.stories import Story
 
+pytestmark = pytest.mark.slow
+
 
 def record_chat(site, run, seconds):
     story = Story(run)
@@ -16,7 +18,6 @@ def record_chat(site, run, seconds):
     site.tell(story)
 
 
-@pytest.mark.slow
 def test_a_person_scores_skips_and_undoes_without_a_mouse(site, page):
     for seconds, run in enumerate(("oldest", "middle", "newest")):
         record_chat(site, run, seconds * 10)

@@ -12,6 +12,8 @@ from support.provider import model, question, says
 from support.site import failed_booking, long_story, support_chat
 from support.stories import Story
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/openai/chat/completions"
 
 
@@ -27,7 +29,6 @@ def test_a_run_opens_at_its_cause_and_j_and_k_move(site, page):
     expect(page).to_have_url(re.compile("#step-3$"))
 
 
-@pytest.mark.slow
 def test_a_long_run_loads_only_the_steps_that_are_looked_at(site, page):
     story, talk = long_story("long", 150)
     talk.says("Found it")
@@ -66,7 +67,6 @@ def test_a_score_is_one_click(site, page):
     assert site.api("runs/scored")["passed"]
 
 
-@pytest.mark.slow
 def test_a_step_gets_a_value_and_a_verdict_and_loses_them_again(site, page):
     site.tell(support_chat("stepwise"))
     page.goto("/runs/stepwise")

@@ -6,8 +6,9 @@ from playwright.sync_api import expect
 from support.browser import overflows
 from support.releases import booking_release
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_list_leads_to_the_harmful_word_and_to_the_calls_that_it_broke(site, page):
     words = ["nights"] * 6 + ["nigths"] * 6 + ["the nights"]
     for minute, word in enumerate(words):

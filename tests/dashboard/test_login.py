@@ -36,6 +36,7 @@ def login_cookie(site):
     return {"cookie": post(site, "/login", OWN_PAGE, token=TOKEN).headers["set-cookie"].partition(";")[0]}
 
 
+@pytest.mark.slow
 def test_every_route_but_healthz_requires_the_token(site):
     routes = site.get("/api/openapi.json", BEARER).json["paths"]
     assert len(routes) > 25

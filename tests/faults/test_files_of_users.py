@@ -52,6 +52,8 @@ def test_a_report_does_not_replace_any_tape(workspace, tape):
 
 HANDLES_CTRL_C = """
 import pathlib, runpy, signal, sys, time
+
+pytestmark = pytest.mark.slow
 signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
 sys.argv = sys.argv[1:]
 try:
