@@ -189,8 +189,9 @@ class Scrubber:
 
     def scrub_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
         scrubbed = {self.scrub_text(key): self.scrub_text(value) for key, value in tags.items()}
-        if JUDGED_RUN_TAG in tags:  # Deleting the judged run finds the judge's run by this id.
-            scrubbed[JUDGED_RUN_TAG] = self.scrub_run_id(tags[JUDGED_RUN_TAG])
+        for key, run in tags.items():
+            if key.startswith(JUDGED_RUN_TAG):  # Deleting the judged run finds the judge's run by this id.
+                scrubbed[key] = self.scrub_run_id(run)
         return scrubbed
 
     def scrub_url(self, url: str) -> str:

@@ -14,7 +14,7 @@ from playhead.schemas.readings import Reading
 from playhead.schemas.settings import Config, Rules
 from playhead.store import read
 from playhead.store.database import Database
-from playhead.store.filters import IDS_PER_QUERY
+from playhead.store.id_filters import IDS_PER_QUERY
 from playhead.store.runs import get_step_counts
 from playhead.store.search import extract_decoded_texts, extract_texts
 from playhead.store.write import Batch, StoredRun, utc_day

@@ -23,7 +23,7 @@ BranchEnd = Literal["finished", "cancelled", "failed", "open"]
 JUDGE_TAG = "playhead.judge"
 """Marks a run that holds a judge's or a simulator's own calls. Its value names the one that made them."""
 JUDGED_RUN_TAG = "playhead.judged_run"
-"""Holds the id of the run that a judge's calls are about."""
+"""Holds the id of the run that a judge's calls are about. With `.N` added, it names another run that they quote."""
 WHY_TAG = "playhead.why"
 """Marks a replay that `playhead why` made. Its value is `proof` or `fix`."""
 UNCHECKED_TAG = "playhead.unchecked"

@@ -14,10 +14,11 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Step
-from playhead.store import filters
+from playhead.store import filters, id_filters
 from playhead.store.call_filters import MODEL_OUTCOMES, SORT_KEYS, SOURCES, TOOL_OUTCOMES, CallFilter, listed_calls
 from playhead.store.database import Database, Row, as_hex, from_microseconds
-from playhead.store.filters import MAX_RUNS, MODEL_NAME, START, Conditions, query_batches
+from playhead.store.filters import MAX_RUNS, MODEL_NAME, START, Conditions
+from playhead.store.id_filters import query_batches
 from playhead.store.read import get_readings
 from playhead.store.runs import find_matching_runs, get_summaries, search_texts
 from playhead.store.stats import FIGURES, parse_figures
@@ -107,7 +108,7 @@ def _describe_model_calls(database: Database, rows: Sequence[Row]) -> Iterator[L
     """Read the steps of one page. The query for the page does not, because it would read them for every call."""
     keys = [(run.decode(), step_id.decode()) for run, step_id, *_ in rows]
     sql = "SELECT step FROM steps WHERE $where ORDER BY version DESC LIMIT 1 BY id, run"
-    found = [jsontext.decode(step, Step) for (step,) in query_batches(database, sql, filters.steps_in_runs(keys))]
+    found = [jsontext.decode(step, Step) for (step,) in query_batches(database, sql, id_filters.steps_in_runs(keys))]
     steps = {(step.run, step.id): step for step in found}
     for key, (_, _, name, outcome, place) in zip(keys, rows, strict=True):
         step = steps.get(key)

@@ -13,9 +13,10 @@ from typing import Any
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event
-from playhead.store import filters
+from playhead.store import id_filters
 from playhead.store.database import ClickHouse, from_microseconds, sql_literal, to_microseconds
-from playhead.store.filters import START, Conditions, query_batches
+from playhead.store.filters import START, Conditions
+from playhead.store.id_filters import query_batches
 from playhead.store.write import Batch
 
 # The tables that are partitioned by day, with each one's expression for the day. Days are dropped in this order.
@@ -138,7 +139,7 @@ def find_runs_before(database: ClickHouse, time: datetime) -> list[str]:
 
 def find_runs_with_rows(database: ClickHouse, table: str, runs: Sequence[str]) -> set[str]:
     """Return the subset of `runs` that has any row in this table."""
-    rows = query_batches(database, f"SELECT DISTINCT run FROM {table} WHERE $where", filters.by_runs(runs))
+    rows = query_batches(database, f"SELECT DISTINCT run FROM {table} WHERE $where", id_filters.by_runs(runs))
     return {run.decode() for (run,) in rows}
 
 

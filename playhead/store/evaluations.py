@@ -7,9 +7,10 @@ from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.evaluations import ActiveRun, Evaluated
 from playhead.schemas.runs import RunSummary
-from playhead.store import filters
+from playhead.store import id_filters
 from playhead.store.database import Database, from_microseconds
-from playhead.store.filters import IS_JUDGE, IS_TRIAL, START, Conditions, query_batches
+from playhead.store.filters import IS_JUDGE, IS_TRIAL, START, Conditions
+from playhead.store.id_filters import query_batches
 from playhead.store.read import get_recording
 from playhead.store.runs import get_summaries
 
@@ -51,7 +52,7 @@ class EvaluationQueries:
 
     def get_attempts(self, evaluator: str, runs: Sequence[str]) -> dict[str, list[Evaluated]]:
         """Return an evaluator's attempts at each of these runs, oldest first."""
-        batches = (where.equals(_NAME, evaluator) for where in filters.by_runs(runs, _IS_ATTEMPT))
+        batches = (where.equals(_NAME, evaluator) for where in id_filters.by_runs(runs, _IS_ATTEMPT))
         sql = "SELECT run, data FROM events WHERE $where ORDER BY ts, id LIMIT 1 BY id, run"
         attempts: dict[str, list[Evaluated]] = {run: [] for run in runs}
         for run, data in query_batches(self._database, sql, batches):

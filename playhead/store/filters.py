@@ -1,7 +1,7 @@
 """Build the filters of the store's queries.
 
 Every query that reads recorded data for a user takes its WHERE clause from a `Conditions`, and its subqueries from this
-module. `run_filters` and `call_filters` build on it. A rule that must hold for all such queries belongs here.
+module. `run_filters`, `call_filters` and `id_filters` build on it. A rule for all such queries belongs here.
 The exceptions are the store's own upkeep (migrations, erasing rows, restoring a recorder's state, messages between
 recorders) and `playhead sql`, which reads the SQL views.
 """
@@ -16,12 +16,11 @@ from typing import Self
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG, WHY_TAG, RunSummary
-from playhead.store.database import Database, Row, as_hex, to_microseconds
+from playhead.store.database import Row, as_hex, to_microseconds
 from playhead.wire.providers.registry import embedding_apis
 
 MAX_RUNS = 1000
 MAX_WORDS = 8
-IDS_PER_QUERY = 200
 
 _MAX_PARAMETER_LENGTH = 100_000  # a server accepts 128 KB
 _MAX_FILTER_LENGTH = 2000
@@ -161,7 +160,7 @@ class Conditions:
 
     def is_among(self, column: str, ids: Sequence[str]) -> Self:
         """Like `is_in`, for more ids than fit in one parameter."""
-        terms = [f"{column} IN {self.bind_texts(batch)}" for batch in _split(ids, MAX_RUNS)]
+        terms = [f"{column} IN {self.bind_texts(batch)}" for batch in split_ids(ids, MAX_RUNS)]
         return self.add(f"({' OR '.join(terms) or '0'})")
 
     def before(self, time: datetime, expression: str = START) -> Self:
@@ -395,11 +394,6 @@ def continue_from(where: Conditions, cursor: str, comparison: str, order: str = 
     where.add(f"({order}) {comparison} ({start}, unhex({run_id}))")
 
 
-def judges_of(runs: Sequence[str]) -> Iterator[Conditions]:
-    """Select the runs in which a judge read one of these runs."""
-    return by_ids(f"tags['{JUDGED_RUN_TAG}']", runs, IS_JUDGE)
-
-
 def real_traffic(scope: Scope) -> Conditions:
     """Select the runs or calls that figures cover. Trials and judges' runs count only if the tags ask for them."""
     return Conditions().within(scope).only_real(scope.tags)
@@ -434,73 +428,7 @@ def parse_time(text: str) -> datetime:
     return time
 
 
-# Filters by id. A long list of ids does not fit in one query, so these yield one `Conditions` for each batch.
-
-
-def query_batches(database: Database, sql: str, batches: Iterable[Conditions]) -> Iterator[Row]:
-    """Run a query once for each batch, with the batch's conditions in place of `$where`."""
-    for where in batches:
-        yield from database.query(sql.replace("$where", str(where)), where.parameters)
-
-
-def by_ids(column: str, ids: Sequence[str], *terms: str, batch_size: int = IDS_PER_QUERY) -> Iterator[Conditions]:
-    """Select the rows in which a column has one of these values, and which meet any further terms."""
-    for batch in _split(ids, batch_size):
-        yield Conditions(*terms).is_in(column, batch)
-
-
-def by_any_id(column: str, ids: Sequence[str]) -> Iterator[Conditions]:
-    """Select the rows in which an array has one of these values."""
-    for batch in _split(ids, IDS_PER_QUERY):
-        where = Conditions()
-        encoded = where.bind([as_hex(text) for text in batch], "Array(String)")
-        yield where.add(f"hasAny({column}, arrayMap(text -> unhex(text), {encoded}))")
-
-
-def by_runs(runs: Sequence[str], *terms: str) -> Iterator[Conditions]:
-    """Select the rows that belong to these runs, and which meet any further terms."""
-    return by_ids("run", runs, *terms)
-
-
-def steps_in_run(run: str, step_ids: Sequence[str]) -> Iterator[Conditions]:
-    """Select some of a run's rows in `steps` or `exchanges`."""
-    for where in by_ids("id", step_ids):
-        yield where.equals("run", run)
-
-
-def steps_in_runs(runs_and_ids: Sequence[tuple[str, str]], *terms: str) -> Iterator[Conditions]:
-    """Select steps, each given as its run and its id. The run lets ClickHouse use the table's key."""
-    for start in range(0, len(runs_and_ids), IDS_PER_QUERY):
-        batch = runs_and_ids[start : start + IDS_PER_QUERY]
-        step_ids = {step_id for _, step_id in batch}
-        for where in by_runs(list({run for run, _ in batch}), *terms):
-            yield where.is_in("id", step_ids)
-
-
-def pieces_of_steps(run: str, step_ids: Sequence[str]) -> Iterator[Conditions]:
-    """Select the pieces from which the requests of some of a run's steps are made."""
-    for batch in _split(step_ids, IDS_PER_QUERY):
-        where = Conditions()
-        in_run = f"run = {where.bind_text(run)}"
-        exchanges = f"exchanges WHERE {in_run} AND id IN {where.bind_texts(batch)}"
-        yield where.add(f"{in_run} AND hash IN (SELECT arrayJoin(request_pieces) FROM {exchanges})")
-
-
-def pieces_by_hash(run: str, hex_hashes: Sequence[str]) -> Iterator[Conditions]:
-    """Select some of a run's pieces."""
-    for batch in _split(hex_hashes, IDS_PER_QUERY):
-        where = Conditions().equals("run", run)
-        hashes = where.bind(list(batch), "Array(String)")
-        yield where.add(f"hash IN (SELECT toFixedString(unhex(arrayJoin({hashes})), 16))")
-
-
-def recent_steps(step_ids: list[str]) -> Conditions:
-    """Select the given steps in a single query, keeping only the steps that began in the last day."""
-    where = Conditions("ts > now() - INTERVAL 1 DAY")
-    return where.add(f"id IN {where.bind(step_ids, 'Array(String)')}")
-
-
-def _split(ids: Sequence[str], batch_size: int) -> Iterator[Sequence[str]]:
+def split_ids(ids: Sequence[str], batch_size: int) -> Iterator[Sequence[str]]:
     """Split ids into batches that each fit in one parameter, even if they are long labels."""
     longest = max((len(as_hex(text)) for text in ids), default=0)
     fitting = _MAX_PARAMETER_LENGTH // (longest + 4)  # quotes and a separator surround each id

@@ -85,9 +85,9 @@ class RemoteDatabase:
 
     def find_recent_runs(self, step_ids: list[str]) -> dict[str, str]:
         """Map step ids to their runs. Steps that are not stored, or are more than a day old, are left out."""
-        from playhead.store import filters  # imported late, because `playhead run` needs this module only for a URL
+        from playhead.store import id_filters  # imported late: `playhead run` needs this module only for a URL
 
-        where = filters.recent_steps(step_ids)
+        where = id_filters.recent_steps(step_ids)
         rows = self.query(f"SELECT id, run FROM steps WHERE {where}", where.parameters)
         return {step_id.decode(): run.decode() for step_id, run in rows}
 

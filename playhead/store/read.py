@@ -22,9 +22,10 @@ from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading, StepFacts, get_exchange_id
 from playhead.schemas.runs import Run, RunSummary, Step, steps_by_id
 from playhead.schemas.stats import VersionText
-from playhead.store import filters
+from playhead.store import id_filters
 from playhead.store.database import Database, Row, StoreError, from_microseconds
-from playhead.store.filters import START, Conditions, query_batches
+from playhead.store.filters import START, Conditions
+from playhead.store.id_filters import query_batches
 
 _Report = TypeVar("_Report")
 
@@ -109,12 +110,12 @@ def get_readings(database: Database, runs: Sequence[str], last: int | None = Non
         sql += f" ORDER BY version DESC, ts DESC LIMIT {last} BY run"
     return [
         Reading(jsontext.decode(step, Step), jsontext.decode(facts or b"{}", StepFacts))  # old rows have no facts
-        for step, facts in query_batches(database, sql, filters.by_runs(runs))
+        for step, facts in query_batches(database, sql, id_filters.by_runs(runs))
     ]
 
 
 def get_step_ids(database: Database, runs: Sequence[str]) -> set[str]:
-    rows = query_batches(database, "SELECT id FROM steps WHERE $where", filters.by_runs(runs))
+    rows = query_batches(database, "SELECT id FROM steps WHERE $where", id_filters.by_runs(runs))
     return {step_id.decode() for (step_id,) in rows}
 
 
@@ -127,9 +128,9 @@ def _get_long_results(database: Database, run: str, readings: Sequence[Reading])
         if reading.facts.wire and reading.facts.wire.is_clipped:
             clipped_ids.append(reading.step.id)
 
-    pieces = _get_pieces(database, filters.pieces_by_hash(run, list(piece_hashes)))
+    pieces = _get_pieces(database, id_filters.pieces_by_hash(run, list(piece_hashes)))
     sql = f"SELECT id, response FROM exchanges WHERE $where {_LATEST_BY_ID}"
-    rows = query_batches(database, sql, filters.steps_in_run(run, clipped_ids))
+    rows = query_batches(database, sql, id_filters.steps_in_run(run, clipped_ids))
     return LongResults(pieces, {exchange_id.decode(): body for exchange_id, body in rows})
 
 
@@ -137,7 +138,7 @@ def get_version_texts(database: Database, version_ids: Sequence[str]) -> dict[st
     """Return the prompt and tools of each version. A version that the store lacks gets an empty text."""
     texts = dict.fromkeys(version_ids, VersionText("", ()))
     sql = "SELECT id, setup FROM versions WHERE $where ORDER BY day LIMIT 1 BY id"
-    for version_id, text in query_batches(database, sql, filters.by_ids("id", version_ids)):
+    for version_id, text in query_batches(database, sql, id_filters.by_ids("id", version_ids)):
         texts[version_id.decode()] = jsontext.decode(text, VersionText)
     return texts
 
@@ -156,7 +157,7 @@ def _no_such_step(step_id: str) -> NotFoundError:
 def get_events(database: Database, runs: Sequence[str]) -> list[Event]:
     """Return the events of these runs. Each run's events are in chronological order."""
     sql = f"SELECT {_EVENT_COLUMNS} FROM events WHERE $where ORDER BY ts, id LIMIT 1 BY id, run"
-    return [_parse_event(row) for row in query_batches(database, sql, filters.by_runs(runs))]
+    return [_parse_event(row) for row in query_batches(database, sql, id_filters.by_runs(runs))]
 
 
 def get_events_without_run(database: Database) -> list[Event]:
@@ -196,8 +197,8 @@ def get_recordings(database: Database, runs: Sequence[str], verify: bool) -> dic
     """Return the exchanges and events of each of these runs."""
     # Pieces are written before their exchanges, so reading in the opposite order cannot miss a piece.
     sql = f"SELECT run, {_EXCHANGE_COLUMNS} FROM exchanges WHERE $where {_LATEST_BY_ID_AND_RUN}"
-    rows = list(query_batches(database, sql, filters.by_runs(runs)))
-    pieces = _get_pieces(database, filters.by_runs(runs))
+    rows = list(query_batches(database, sql, id_filters.by_runs(runs)))
+    pieces = _get_pieces(database, id_filters.by_runs(runs))
 
     recordings = {run: Recording(run) for run in runs}
     for run, *row in rows:
@@ -210,8 +211,8 @@ def get_recordings(database: Database, runs: Sequence[str], verify: bool) -> dic
 def get_calls(database: Database, run: str, step_ids: Sequence[str], verify: bool) -> Recording:
     """Return some of a run's exchanges, loading only the pieces that they need."""
     sql = f"SELECT {_EXCHANGE_COLUMNS} FROM exchanges WHERE $where {_LATEST_BY_ID}"
-    rows = list(query_batches(database, sql, filters.steps_in_run(run, step_ids)))
-    pieces = _get_pieces(database, filters.pieces_of_steps(run, step_ids))
+    rows = list(query_batches(database, sql, id_filters.steps_in_run(run, step_ids)))
+    pieces = _get_pieces(database, id_filters.pieces_of_steps(run, step_ids))
 
     recording = Recording(run)
     for row in rows:
@@ -223,7 +224,7 @@ def get_traceparents(database: Database, runs: Sequence[str]) -> dict[str, str]:
     """Return the first `traceparent` header of each run that has one."""
     header = """extract(exchange, '"traceparent","([0-9a-f-]+)"')"""
     sql = f"SELECT run, argMin({header} AS header, ts) FROM exchanges WHERE $where GROUP BY run"
-    rows = query_batches(database, sql, filters.by_runs(runs, "header != ''"))
+    rows = query_batches(database, sql, id_filters.by_runs(runs, "header != ''"))
     return {run.decode(): traceparent.decode() for run, traceparent in rows}
 
 
@@ -257,7 +258,7 @@ def get_latest_row_version(database: Database) -> int:
 def get_row_versions(database: Database, runs: Sequence[str]) -> dict[tuple[str, str], int]:
     """Return the version of each step's latest row, by run and step id."""
     sql = "SELECT run, id, max(version) FROM steps WHERE $where GROUP BY run, id"
-    rows = query_batches(database, sql, filters.by_runs(runs))
+    rows = query_batches(database, sql, id_filters.by_runs(runs))
     return {(run.decode(), step_id.decode()): version for run, step_id, version in rows}
 
 
@@ -272,7 +273,7 @@ def get_latest_link_records(database: Database, limit: int) -> Iterator[LinkReco
 def get_link_records(database: Database, runs_and_ids: Sequence[tuple[str, str]]) -> list[tuple[datetime, LinkRecord]]:
     """Return the start time and the link record of each of these steps that has ended, oldest first."""
     sql = f"SELECT {START}, ending FROM steps WHERE $where {_LATEST_BY_ID}"
-    rows = query_batches(database, sql, filters.steps_in_runs(runs_and_ids, "ending != ''"))
+    rows = query_batches(database, sql, id_filters.steps_in_runs(runs_and_ids, "ending != ''"))
     records = []
     for start, packed in sorted(map(tuple, rows)):
         if record := _parse_link_record(packed):
@@ -323,7 +324,7 @@ def list_policies(database: Database, prefix: str = "") -> list[PolicyUse]:
         f"FROM steps WHERE {where} GROUP BY policy ORDER BY first DESC LIMIT {_MAX_POLICIES}",
         where.parameters,
     )
-    batches = filters.by_ids("id", [use[0].decode() for use in uses], _HAS_NO_RUN, "kind = 'policy'")
+    batches = id_filters.by_ids("id", [use[0].decode() for use in uses], _HAS_NO_RUN, "kind = 'policy'")
     rows = query_batches(database, "SELECT id, any(data) FROM events WHERE $where GROUP BY id", batches)
     texts = {version: jsontext.decode(data, PolicyText).text for version, data in rows}
     return [

@@ -14,7 +14,7 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import RunPage, RunSummary
 from playhead.schemas.stats import RunList
-from playhead.store import filters
+from playhead.store import filters, id_filters
 from playhead.store.database import Database
 from playhead.store.filters import (
     IS_JUDGE,
@@ -26,8 +26,8 @@ from playhead.store.filters import (
     Conditions,
     RunFilter,
     Scope,
-    query_batches,
 )
+from playhead.store.id_filters import query_batches
 from playhead.store.read import no_such_run
 from playhead.store.run_filters import finished_runs, listed_runs, runs_to_delete
 from playhead.store.search import SearchResult, find_newest_runs, search_runs
@@ -150,13 +150,13 @@ def _check_users_are_known(database: Database) -> None:
 
 def find_judges_runs(database: Database, runs: Sequence[str]) -> list[str]:
     """Return the runs in which a judge read one of these runs."""
-    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", filters.judges_of(runs))
+    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", id_filters.judges_of(runs))
     return [run_id.decode() for (run_id,) in rows]
 
 
 def find_existing_runs(database: Database, runs: Sequence[str]) -> set[str]:
     """Return those of the runs that are in the store."""
-    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", filters.by_ids("id", runs))
+    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", id_filters.by_ids("id", runs))
     return {run_id.decode() for (run_id,) in rows}
 
 
@@ -186,7 +186,7 @@ def get_summary(database: Database, run_id: str) -> RunSummary:
 
 def get_summaries(database: Database, run_ids: Sequence[str]) -> list[RunSummary]:
     """Return the summaries of these runs, in no particular order. A run that does not exist is skipped."""
-    rows = query_batches(database, "SELECT summary FROM runs FINAL WHERE $where", filters.by_ids("id", run_ids))
+    rows = query_batches(database, "SELECT summary FROM runs FINAL WHERE $where", id_filters.by_ids("id", run_ids))
     return [_parse_summary(summary) for (summary,) in rows]
 
 

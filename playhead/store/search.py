@@ -27,9 +27,10 @@ from playhead.schemas import jsontext
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Scored, Started, Stopped
 from playhead.schemas.exchange import Event
 from playhead.schemas.messages import Message, OtherPart, Tool, searchable_texts
-from playhead.store import filters
+from playhead.store import id_filters
 from playhead.store.database import Database, from_microseconds
-from playhead.store.filters import START, Conditions, query_batches
+from playhead.store.filters import START, Conditions
+from playhead.store.id_filters import query_batches
 
 # Searching
 
@@ -81,7 +82,7 @@ def search_runs(
     if not named_runs:
         return result
 
-    batches = filters.by_ids("id", list({*result.ids, *named_runs}))
+    batches = id_filters.by_ids("id", list({*result.ids, *named_runs}))
     rows = query_batches(database, f"SELECT {START}, id FROM runs FINAL WHERE $where", batches)
     newest_first = sorted(map(tuple, rows), reverse=True)
     return SearchResult([run_id.decode() for _, run_id in newest_first[:limit]], result.searched_back_to)
@@ -196,7 +197,9 @@ def _select_matching_runs(database: Database, needles: list[bytes], runs: list[_
             f"PREWHERE $where WHERE {day} >= {_sql_day(runs[-1].start)} GROUP BY run"
         )
         undecided = [run_id for run_id, mask in masks.items() if mask != full_mask]
-        for run_id, mask in query_batches(database, sql, filters.by_ids("run", undecided, batch_size=_MAX_GROUP_SIZE)):
+        for run_id, mask in query_batches(
+            database, sql, id_filters.by_ids("run", undecided, batch_size=_MAX_GROUP_SIZE)
+        ):
             masks[run_id.decode()] |= mask
     return [run_id for run_id, mask in masks.items() if mask == full_mask]
 

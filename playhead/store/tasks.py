@@ -12,9 +12,10 @@ from playhead.analysis.user_text import is_small_talk
 from playhead.analysis.why.contrast import Kinship
 from playhead.schemas import jsontext
 from playhead.schemas.runs import EXPERIMENT_TAG, TASK_TAG, RunSummary
-from playhead.store import filters
+from playhead.store import id_filters
 from playhead.store.database import ClickHouse, Database
-from playhead.store.filters import IS_JUDGE, IS_TRIAL, IS_WHY_REPLAY, START, Conditions, query_batches
+from playhead.store.filters import IS_JUDGE, IS_TRIAL, IS_WHY_REPLAY, START, Conditions
+from playhead.store.id_filters import query_batches
 from playhead.store.write import StoredRun, write_runs
 
 MAX_COMPARED = 5
@@ -49,7 +50,7 @@ class RunRow(NamedTuple):
 def get_run_rows(database: Database, runs: Sequence[str]) -> list[RunRow]:
     """Return the rows of those of the runs that exist."""
     columns = f"summary, version, {_TASK}, {_EXPERIMENT}, opening, is_explained, compared_with"
-    rows = query_batches(database, f"SELECT {columns} FROM runs FINAL WHERE $where", filters.by_ids("id", runs))
+    rows = query_batches(database, f"SELECT {columns} FROM runs FINAL WHERE $where", id_filters.by_ids("id", runs))
     found = []
     for summary_json, version, tag, experiment, opening, is_explained, compared_with in rows:
         summary = jsontext.decode(summary_json, RunSummary)
@@ -107,7 +108,7 @@ def find_passing_replays(database: Database, runs: Sequence[str]) -> dict[str, l
     sql = f"""SELECT replay_of, id FROM runs FINAL WHERE passed = true AND id IN (SELECT id FROM runs WHERE $where)
         ORDER BY {IS_WHY_REPLAY}, ts, id LIMIT {MAX_COMPARED} BY replay_of"""
     replays: dict[str, list[str]] = {run: [] for run in runs}
-    for run, replay in query_batches(database, sql, filters.by_ids("replay_of", runs)):
+    for run, replay in query_batches(database, sql, id_filters.by_ids("replay_of", runs)):
         replays.setdefault(run.decode(), []).append(replay.decode())
     return replays
 
@@ -124,7 +125,7 @@ def write_explained_runs(database: ClickHouse, rows: Sequence[RunRow]) -> None:
     by_id = {row.summary.id: row for row in rows}
     sql = "SELECT id, tools, opening FROM runs FINAL WHERE $where"
     explained = []
-    for run, tools, opening in query_batches(database, sql, filters.by_ids("id", list(by_id))):
+    for run, tools, opening in query_batches(database, sql, id_filters.by_ids("id", list(by_id))):
         row = by_id[run.decode()]
         counts = {name.decode(): ToolCounts(*figures) for name, *figures in tools}
         explained.append((StoredRun(row.summary, counts, opening.decode(), row.compared_with), row.version + 1))
@@ -147,9 +148,9 @@ def outdate_causes(database: ClickHouse, changed: Collection[str]) -> None:
 def outdate_dependents(database: ClickHouse, rows: Collection[RunRow]) -> None:
     """Mark the failed runs that were compared with these runs as to be explained again."""
     originals = {row.summary.replay_of for row in rows if row.summary.replay_of}
-    for where in filters.by_ids("id", list(originals)):
+    for where in id_filters.by_ids("id", list(originals)):
         _outdate(database, where)
-    for where in filters.by_any_id("compared_with", [row.summary.id for row in rows]):
+    for where in id_filters.by_any_id("compared_with", [row.summary.id for row in rows]):
         _outdate(database, where)
 
 

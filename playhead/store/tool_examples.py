@@ -7,7 +7,8 @@ from playhead.analysis.runs import read_prompt_versions, read_step_structure
 from playhead.analysis.versions import PromptVersion
 from playhead.formats.recording import Recording
 from playhead.store.database import Database
-from playhead.store.filters import IDS_PER_QUERY, Conditions
+from playhead.store.filters import Conditions
+from playhead.store.id_filters import IDS_PER_QUERY
 from playhead.store.read import get_recordings
 
 _MAX_RUNS = 8

@@ -21,7 +21,7 @@ from playhead.schemas.stats import (
     Spending,
     Window,
 )
-from playhead.store import filters
+from playhead.store import filters, id_filters
 from playhead.store.call_filters import MODEL_OUTCOMES, SORT_KEYS, CallFilter, listed_calls
 from playhead.store.database import Database, Row, from_microseconds, to_microseconds
 from playhead.store.filters import (
@@ -37,8 +37,8 @@ from playhead.store.filters import (
     Conditions,
     RunFilter,
     Scope,
-    query_batches,
 )
+from playhead.store.id_filters import query_batches
 from playhead.store.read import list_policies
 from playhead.store.run_filters import listed_runs
 from playhead.store.runs import get_summaries, list_runs
@@ -249,7 +249,7 @@ def _add_recent_changes(database: Database, failures: list[Failure]) -> list[Fai
     changes_by_run = defaultdict[str, list[RecentChange]](list)
     sql = "SELECT DISTINCT run, arrayJoin([setup, toString(policy)]) AS name FROM steps WHERE $where ORDER BY name"
     first_runs = list({failure.first_run for failure in failures})
-    for run, change_id in query_batches(database, sql, filters.by_runs(first_runs)):
+    for run, change_id in query_batches(database, sql, id_filters.by_runs(first_runs)):
         if change := changes.get(change_id.decode()):
             changes_by_run[run.decode()].append(change)
 

@@ -16,9 +16,10 @@ from playhead.schemas.exchange import Event, now
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import TRIAL_TAG, WHY_TAG, Run
 from playhead.schemas.why import Explanation, FailureGroup, FailureGroups
-from playhead.store import filters, read, tasks
+from playhead.store import filters, id_filters, read, tasks
 from playhead.store.database import Database
-from playhead.store.filters import CURRENT_CAUSE, CURRENT_STATUS, Conditions, RunFilter, query_batches
+from playhead.store.filters import CURRENT_CAUSE, CURRENT_STATUS, Conditions, RunFilter
+from playhead.store.id_filters import query_batches
 from playhead.store.run_filters import listed_runs
 from playhead.store.runs import find_matching_runs, get_summaries
 from playhead.store.tasks import RunRow, Task
@@ -120,7 +121,7 @@ class RunExplainer:
         where = Conditions("kind = 'http' AND setup != '' AND error = ''")
         latest = f"ORDER BY ts DESC LIMIT 1 BY upstream, setup LIMIT {_MAX_TOOL_LISTS}"
         lists = self._database.query(f"SELECT run, id, toString(upstream) FROM steps WHERE {where} {latest}")
-        batches = filters.steps_in_runs([(run.decode(), step.decode()) for run, step, _ in lists])
+        batches = id_filters.steps_in_runs([(run.decode(), step.decode()) for run, step, _ in lists])
         sql = "SELECT id, response FROM exchanges WHERE $where ORDER BY version DESC LIMIT 1 BY id"
         responses = {row[0]: row[1] for row in query_batches(self._database, sql, batches)}
 
@@ -203,7 +204,7 @@ def _count_causes(database: Database, wanted: RunFilter) -> dict[bytes, _CauseCo
     where.add(f"(ifNull(passed = false, false) OR {CURRENT_STATUS} != 'running')")
     batches = [where]
     if wanted.q.strip() or wanted.words.strip():
-        batches = list(filters.by_ids("id", find_matching_runs(database, wanted, where)))
+        batches = list(id_filters.by_ids("id", find_matching_runs(database, wanted, where)))
 
     newest = f"arraySlice(arrayReverseSort(groupArray(({filters.START}, id))), 1, {_RUNS_PER_GROUP})"
     pending = f"countIf(ifNull({tasks.IS_DUE}, false))"

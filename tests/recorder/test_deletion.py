@@ -51,6 +51,15 @@ def count_pieces_on_disk(database):
     return sum(int(file.read_text()) for file in Path(path.decode()).glob("*/count.txt"))
 
 
+def test_a_simulators_call_is_deleted_with_a_run_that_it_only_quotes(home, database, drain):
+    tags = {"playhead.judge": "simulator", "playhead.judged_run": "kept", "playhead.judged_run.1": ODD_RUN}
+    mentions = chat("mentions", "Hi", about=ODD_RUN)
+    write(home, chat("kept", "Keep me"), chat(ODD_RUN, "Forget me"), chat("simulator", "Forget me", **tags), mentions)
+    drain()
+    delete_runs(home, database, [ODD_RUN])
+    assert set(titles(database)) == {"kept", "mentions"}
+
+
 def test_a_deleted_run_leaves_nothing_on_disk_and_takes_nothing_from_others(home, database, drain):
     kept = chat("kept", "Keep me")
     doomed = [chat(ODD_RUN, "Forget me", system="Forget this prompt"), chat(ODD_RUN, "Forget more", days_ago=3)]

@@ -108,7 +108,10 @@ class SimulatorPlan:
 
     @property
     def _tags(self) -> dict[str, str]:
-        return {JUDGE_TAG: _ROLE, JUDGED_RUN_TAG: self._source.run}
+        """The tags of a call's own run. They name each run that it may quote, so that it is deleted with any."""
+        lenders = enumerate(self._context.other_runs, start=1)
+        tags = {f"{JUDGED_RUN_TAG}.{number}": lender.run for number, lender in lenders}
+        return {JUDGE_TAG: _ROLE, JUDGED_RUN_TAG: self._source.run, **tags}
 
     def _find_obstacle(self, recording: Recording, run: Run) -> str | None:
         """Say why the simulator must not read a run, or return None if it may."""

@@ -204,6 +204,16 @@ def test_other_runs_lend_only_their_real_results_and_those_are_redacted(bench):
     assert not any(text in prompt for text in ("ann@example.com", "Pisa", "Bari"))
 
 
+def test_a_simulators_call_names_the_runs_that_lent_their_results(bench):
+    lender = weather_story("lender", '{"celsius": 21}', "Rome").recording()
+    bench.serve(in_turns([OSLO]))
+    bench.serve(says("{}"), "sim")
+    journal = []
+    replay(bench, other_runs=[lender], journal=SimpleNamespace(append=journal.append))
+    all_tags = [entry.exchange.labels.tags for entry in journal if isinstance(entry, RequestEntry)]
+    assert {JUDGE_TAG: "simulator", JUDGED_RUN_TAG: "trip", f"{JUDGED_RUN_TAG}.1": "lender"} in all_tags
+
+
 def test_a_routes_boundary_holds_for_the_recording_and_for_other_runs(bench):
     bench.serve(in_turns([OSLO]))
     simulator = bench.serve(says("{}"), "sim")
