@@ -131,7 +131,14 @@ class EngineClient:
         reached = self.usage.reached_limit(self.settings.config.limits)
         if reached:
             raise InconclusiveError(f"this run {reached}. To let it go on, raise that under [limits]")
-        if self.max_calls and self.usage.steps >= self.max_calls:
+        self.check_max_calls()
+
+    def check_max_calls(self) -> None:
+        """Raise InconclusiveError if the model and the simulator have together made `max_calls`."""
+        made = self.usage.steps
+        if self.simulator:
+            made += self.simulator.summary.calls
+        if self.max_calls and made >= self.max_calls:
             calls = format_count(self.max_calls, "live call")
             raise InconclusiveError(f"it has made {calls}, which is the most that it was allowed")
 

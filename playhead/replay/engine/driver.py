@@ -154,7 +154,7 @@ class ConversationDriver:
                 self._keep_reply(answer, body, is_taped)
             return False
 
-        self._client.check_limits()
+        self._client.check_max_calls()
         move = await self._user.next_move()
         if move is UserMove.DONE:
             return False

@@ -229,8 +229,9 @@ class Simulator:
     """Simulates for the one replay that `session` records. It answers one question at a time, so that each answer can
     agree with those before it.
 
-    Its calls spend from `budget`, and count towards the limits in `usage`. Each method raises InconclusiveError if it
-    gets no usable answer, and from then on.
+    Its calls spend from `budget`, and count towards the limits in `usage`, except `run_steps`: they stand for tools and
+    users, which take no step in a real run. Each method raises InconclusiveError if it gets no usable answer, and from
+    then on.
     """
 
     def __init__(
@@ -329,7 +330,7 @@ class Simulator:
             raise self._stop
         if self.summary.calls >= _MAX_CALLS:
             self._fail(subject, f"it has been called {_MAX_CALLS} times, which is the most for one replay")
-        if reached := self._usage.reached_limit(self.plan.config.limits):
+        if reached := self._usage.reached_limit(replace(self.plan.config.limits, run_steps=None)):
             self._fail(subject, f"this run {reached}")
 
         request = self.plan.prepare(prompt, self._session)
@@ -347,7 +348,6 @@ class Simulator:
         return answer.text
 
     def _count_call(self, run_id: str, tokens: int, cost_usd: float | None) -> None:
-        self._usage.steps += 1
         self._usage.tokens += tokens
         self._usage.cost += cost_usd or 0.0
 

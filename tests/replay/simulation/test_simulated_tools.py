@@ -357,3 +357,14 @@ def test_a_sealed_replay_uses_no_mock_before_it_goes_live(bench):
     mocks = '[[mock]]\ntool = "get_weather"\nresult = "snow"'
     report = bench.engine(weather_story().recording(), mocks=mocks, live_from=3, is_sealed=True)
     assert report.text == '{"celsius": 18}'
+
+
+def test_the_simulators_calls_count_towards_max_calls_but_not_towards_run_steps(bench):
+    bench.serve(in_turns([OSLO, BERN]))
+    simulator = bench.serve(says("{}"), "sim")
+    bench.configure("[limits]\nrun_steps = 2")
+    assert (replay(bench).report.verdict, len(simulator.seen)) == ("different", 2)
+
+    result = asyncio.run(create(bench).replay_async(None, max_calls=2))
+    assert "it has made 2 live calls" in verdict(result).reason
+    assert len(simulator.seen) == 3

@@ -104,3 +104,9 @@ def test_a_sub_agent_has_no_user(bench):
     research = (200, JSON, completion(calls=[call("research", {"topic": "Find the best sights of Rome"})]))
     _, _, prompts = replay(bench, [lambda request: research, "See the Forum.", "In which year?"], ["2027"], story)
     assert prompts == []
+
+
+def test_a_chat_with_as_many_model_calls_as_run_steps_allows_still_ends(bench):
+    bench.configure("[limits]\nrun_steps = 3")
+    judged, _, prompts = replay(bench, ["What is its number?", CANCEL, "Done."], ["[RECORDED]", "[DONE]"])
+    assert (judged.report.verdict, len(prompts)) == ("same", 2)
