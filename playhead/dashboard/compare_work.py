@@ -127,6 +127,8 @@ class CompareWork(PaidWork):
         counted = self.runner.progress.ledger.spent
         if counted:
             sentences.append(f"{format_cost(counted)} already counts against the budget.")
+        if counted and self.runner.progress.ledger.spending().usd is None:
+            sentences.append("A call that was cut short, or has no known cost, counts at the most that it could cost.")
         return build_quote(estimate, sentences, self.warnings, already_spent=counted)
 
     def run(self, control: JobControl) -> WorkResult:

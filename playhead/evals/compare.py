@@ -227,6 +227,9 @@ class CompareRunner:
             )
             self._trials |= {job.key: trial for job, trial in zip(self._jobs, trials, strict=True)}
 
+            if all(map(self.progress.was_deleted, self._titles)):
+                self.progress.remove()
+                raise PlayheadError("the comparison has no result, because all of its runs were deleted.")
             comparison = self._build_report(ledger)
             unfinished = sum(trial.unfinished for trial in trials)
             if unfinished:
@@ -242,17 +245,21 @@ class CompareRunner:
         async with resources.budget.room_for(likely_cost) as may_start:
             if not may_start:
                 return unstarted_trial(BUDGET_SPENT)
+            if self.progress.was_deleted(job.key.run):
+                return ComparisonTrial(verdict="inconclusive", reason="the run was deleted")
             played = await job.replayer.replay(resources)
             trial = played.trial
             if not job.key.is_control:
                 trial = await checker.check_trial(job.recording, played, job.replayer.config)
-        if not trial.unfinished:
+        if not trial.unfinished and not self.progress.was_deleted(job.key.run):
             self.progress.save_trial(job.key, trial)
         return trial
 
     def _build_report(self, ledger: SpendingLedger) -> Comparison:
         results = []
         for run, title in self._titles.items():
+            if self.progress.was_deleted(run):
+                continue
             trial = self._trials[TrialKey(run, is_control=False)]
             control = self._trials.get(TrialKey(run, is_control=True))
             results.append(ComparedRun(run, title, trial, control))

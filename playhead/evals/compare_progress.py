@@ -123,6 +123,7 @@ class CompareProgress:
         self.ledger = SpendingLedger(path)
         self._is_fresh = is_fresh
         self._size_when_read = _size_of(path)
+        self._line_ends: dict[str, int] = {}  # where the line of each run ends in the file
         if not is_fresh:
             for line in read_progress(path, _CompareProgressLine):
                 self._apply(line)
@@ -150,6 +151,16 @@ class CompareProgress:
         self._append(_CompareProgressLine(id=self.id, plan=plan))
         for run in runs:
             self._append(_CompareProgressLine(run=run))
+            self._line_ends[run] = _size_of(self.path)
+
+    def was_deleted(self, run: str) -> bool:
+        """Return whether any process has deleted a run since `begin`, and so has blanked its line."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._line_ends[run] - 1)
+                return file.read(1) == b" "
+        except OSError:
+            return False
 
     def save_trial(self, key: TrialKey, trial: ComparisonTrial) -> None:
         self._append(_CompareProgressLine(run=key.run, is_control=key.is_control, trial=trial))

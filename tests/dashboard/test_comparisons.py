@@ -143,6 +143,7 @@ def test_a_comparison_runs_once_and_resumes_on_the_same_runs_after_a_cancel_and_
     interrupted = wait_for_unfinished(site, done=1, is_running=False)
     assert (interrupted["id"], interrupted["budget"]) == (running["id"], 50)
     assert "1 of 3 replays, at least $0.11 spent" in site.get("/comparisons").text
+    assert "counts at the most that it could cost" in quote(site, f"comparisons/{running['id']}/resume")["text"]
 
     HeldModel(site)
     assert finish(site, start(site, f"comparisons/{running['id']}/resume"))["state"] == "done"
@@ -199,3 +200,39 @@ def test_the_dashboard_does_not_send_a_terminals_runs_to_another_upstream(site):
     killed = kill_midway(site, arguments)
     assert "differ from those" in quote(site, f"comparisons/{killed['id']}/resume")["problem"]
     discard(site, killed)
+
+
+def delete_while_comparing(site, topic, count):
+    """Delete the first of some runs while their replays wait for the model, and return the job once it has ended."""
+    ask_questions(site, topic, range(count))
+    model = HeldModel(site, free=0)
+    job = start(site, f"comparisons?q={topic}", model="openai/other")
+    wait_for(lambda: len(site.provider.seen) == count)
+    assert fetch(site.serve.dashboard_port, "DELETE", f"/api/runs/{topic}-0").status == 200
+    model.release.set()
+    return finish(site, job)
+
+
+def test_a_run_that_is_deleted_during_a_comparison_stays_out_of_its_report(site):
+    job = delete_while_comparing(site, "quinces", 3)
+    results = site.api(f"comparisons/{job['result']['comparison']}")["comparison"]["results"]
+    assert {result["run"] for result in results} == {"quinces-1", "quinces-2"}
+
+
+def test_a_comparison_whose_runs_are_all_deleted_says_so(site):
+    job = delete_while_comparing(site, "medlars", 1)
+    assert job["error"] == "the comparison has no result, because all of its runs were deleted."
+
+
+def test_deleting_a_run_cancels_its_replay(site):
+    ask_questions(site, "sloes", range(1))
+    model = HeldModel(site, free=0)
+    step = site.api("runs/sloes-0")["steps"][0]["id"]
+    replay = start(site, f"steps/{step}/replay", model="openai/other")["run"]
+    wait_for(lambda: site.provider.seen)
+    deletion = fetch(site.serve.dashboard_port, "DELETE", "/api/runs/sloes-0").json
+    assert deletion == {"deleted": ["sloes-0"], "replays_kept": [replay]}
+    assert site.api(f"runs/{replay}")["status"] != "running"
+    model.release.set()
+
+    assert "Beside its original" not in site.get(f"/runs/{replay}").text

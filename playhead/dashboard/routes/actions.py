@@ -97,9 +97,10 @@ def delete(
 ) -> Deletion:
     """Permanently delete a run, as `playhead delete` does.
 
-    The calls in which a judge read the run are deleted with it. The response may take some seconds, because Playhead
-    waits until the run has left the disk.
+    The calls in which a judge read the run are deleted with it, and its jobs are cancelled. The response may take some
+    seconds, because Playhead waits until the run has left the disk.
     """
+    _cancel_jobs(services, id)
     plan = _plan_deletion(services, id, replays)
     delete_permanently(services.recorder.home, services.recorder.config, plan.deleted)
     return plan
@@ -115,9 +116,18 @@ def confirm_deletion(request: Request, services: AppServices, run: str) -> Respo
 @routes.unlisted("POST", "/delete")
 def submit_deletion(request: Request, services: AppServices, form: FormFields) -> Response:
     """Delete a run, and show what was deleted."""
+    _cancel_jobs(services, form.get("run", ""))
     plan = _plan_deletion(services, form.get("run", ""), with_replays="replays" in form)
     is_off_disk = delete_permanently(services.recorder.home, services.recorder.config, plan.deleted)
     return render_page(request, "delete.html", run=None, plan=plan, is_off_disk=is_off_disk)
+
+
+def _cancel_jobs(services: Services, name: str) -> None:
+    """Cancel the jobs that would go on sending a run to a model, or recording it, after it was deleted."""
+    run_id = read_summary(services, name).id
+    for job in services.jobs.newest_first():
+        if run_id in (job.run, job.id):
+            services.jobs.cancel(job.id)
 
 
 def _plan_deletion(services: Services, name: str, with_replays: bool) -> Deletion:

@@ -24,7 +24,7 @@ from playhead.dashboard.templating import quote_segment, render_page
 from playhead.evals.suites.file import tape_name
 from playhead.formats.tape import serialize_tape
 from playhead.replay.recordings import apply_redaction
-from playhead.schemas.errors import PlayheadError
+from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunSummary, Score, Step
@@ -146,10 +146,22 @@ def run_page(request: Request, services: AppServices, id: str) -> Response:
         steps={step.id: step for step in detail.run.steps},
         no_verdicts=_find_no_verdicts(database, detail.run.id),
         other_findings=findings_off_the_path(detail.run),
+        has_original=_has_original(database, detail.run),
         has_replays=bool(list_runs(database, RunFilter(replay_of=detail.run.id, limit=1)).runs),
         # The many replays of a proof would push out those that the user made.
         replays=list_runs(database, RunFilter(replay_of=detail.run.id, batches=False, limit=_MAX_REPLAYS_LISTED)),
     )
+
+
+def _has_original(database: Database, replay: Run) -> bool:
+    """Return whether a run replays a stored run. Its original may have been deleted, or may be only on a tape."""
+    if not replay.replay_of:
+        return False
+    try:
+        get_summary(database, replay.replay_of)
+    except NotFoundError:
+        return False
+    return True
 
 
 @routes.private("GET", "runs/{id:path}")
