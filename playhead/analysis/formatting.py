@@ -287,9 +287,10 @@ def format_score_name(name: str) -> str:
 
 
 def format_ineffective_pass(run: Run) -> str | None:
-    """If a person has passed a run that other scores still fail, say which."""
-    has_pass = any(score.ok and score.source == "person" and not score.step for score in run.scores)
-    if not has_pass or not run.failing_scores:
+    """If a person's latest verdict is a pass, but other scores still fail the run, say which."""
+    own_scores = [score for score in run.scores if score.source == "person" and not score.step]
+    verdicts = [score.ok for score in own_scores if score.ok is not None]
+    if not verdicts or not verdicts[-1] or not run.failing_scores:
         return None
     numbers = run.numbers
     names = []

@@ -237,8 +237,8 @@ def _run_job(home: Home, proxy_url: str, provider_url: str, stopping: threading.
 
 def _score_answer(answer: bytes, expected: str) -> Scored:
     if expected.encode() in answer:
-        return Scored(True, "checker", f"the answer mentions “{expected}”")
-    return Scored(False, "checker", f"the answer does not mention “{expected}”")
+        return Scored(True, "checker", f"the answer mentions “{expected}”", source="check")
+    return Scored(False, "checker", f"the answer does not mention “{expected}”", source="check")
 
 
 def run_experiment(home: Home, stopping: threading.Event) -> bool:

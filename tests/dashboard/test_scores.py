@@ -106,3 +106,11 @@ def test_pass_overrules_a_check_and_says_what_else_keeps_the_run_failed(site):
     site.ask("runs/checked/scores", {"ok": False, "name": "tone", "step": story.exchanges[1].id})
     press(site, "checked", b"action=pass")
     assert "each failing score: &#39;tone&#39; of step 2." in site.get("/runs/checked").text
+
+
+def test_fail_after_an_earlier_pass_of_another_name_needs_no_remark(site):
+    story = support_chat("reconsidered")
+    story.score(True, name="tone")
+    site.tell(story)
+    press(site, "reconsidered", b"action=fail")
+    assert "stays failed" not in site.get("/runs/reconsidered").text
