@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from playhead.analysis import formatting
 from playhead.analysis.findings.scores import format_group_title
-from playhead.analysis.findings.summary import is_stop
+from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.analysis.version_measures import ENDED_STATUSES, FAILED_STATUSES
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.analysis.word_diff import mark_changed_words, word_diff
@@ -47,7 +47,7 @@ from playhead.render.version_text import (
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
-from playhead.schemas.runs import WHY_TAG, Status
+from playhead.schemas.runs import WHY_TAG, Finding, Status
 from playhead.schemas.why import Evidence, Explanation
 from playhead.store.call_filters import OUTCOMES
 
@@ -113,9 +113,14 @@ def _current_url_with(request: Request, path: str | None = None, **changes: obje
     return build_url(path or quote(request.url.path), **(parameters | {"cursor": ""} | changes))
 
 
-def _capitalize_sentence(text: str) -> str:
-    """Capitalize a message, unless it starts with a name such as book_hotel or gpt-4o."""
+def _capitalize_sentence(text: str, about: Finding | None = None) -> str:
+    """Capitalize a message, unless it starts with a name such as book_hotel or gpt-4o.
+
+    A tool's name can be a plain word. Pass the finding that the message is `about`, so that its tool keeps its case.
+    """
     first_word = text.partition(" ")[0].rstrip(":,.")
+    if about and first_word == about.tool:
+        return text
     if first_word.isalpha():
         return text[0].upper() + text[1:]
     return text
@@ -176,6 +181,7 @@ _jinja.globals |= {
     "format_group_title": format_group_title,
     "format_ineffective_pass": formatting.format_ineffective_pass,
     "format_run_duration": formatting.format_run_duration,
+    "is_halt": is_halt,
     "is_stop": is_stop,
     "step_label": formatting.step_label,
     "format_request_line": formatting.format_request_line,

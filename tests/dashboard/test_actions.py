@@ -5,6 +5,7 @@ import re
 import pytest
 
 from playhead.schemas.events import Started, Stopped
+from playhead.schemas.exchange import Fault
 from support.http import fetch
 from support.site import failed_booking, site_in, support_chat
 from support.stories import Story
@@ -71,3 +72,22 @@ def test_a_stopped_run_is_not_green(site):
     assert "Stopped by a person" in page
     site.ask("runs/halted/scores", {"ok": True})
     assert 'class="verdict stopped"' in site.get("/runs/halted").text
+
+
+def test_a_limit_is_not_blamed_on_the_model(site):
+    story = Story("limited")
+    story.talk().send(None, fault=Fault("limit", "this run has made 2 model calls, and run_steps is 2"))
+    site.tell(story)
+    assert '<div class="what">Stopped at one of your limits</div>' in site.get("/runs/limited").text
+
+
+def test_a_tool_whose_name_is_a_plain_word_keeps_its_case_in_a_cause(site):
+    story = Story("unpaid")
+    talk = story.talk("Pay", tools=["charge"])
+    for _ in range(3):
+        talk.uses("charge", "Error: declined", city="Rome")
+    talk.says()
+    site.tell(story)
+    page = site.get("/failures").text
+    assert "charge failed in the same way" in page
+    assert "Charge failed" not in page

@@ -226,3 +226,8 @@ def test_a_proof_resumes_after_the_server_was_stopped_during_it(tmp_path, stalli
         stalled.let_go()
         site.start()
         assert "resumes after 2 replays" in quote(site, "stopped", "proof")["text"]
+
+
+def test_a_form_that_needs_an_evaluator_does_not_claim_to_be_estimating(site):
+    site.tell(payment("hand-scored", source="person"))
+    assert 'id="basis">Choose an evaluator.<' in site.get("/runs/hand-scored/why/proof").text

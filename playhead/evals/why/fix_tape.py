@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.formatting import shorten
 from playhead.analysis.runs import step_numbers
+from playhead.analysis.why.answers import as_sentence
 from playhead.evals.suites.file import (
     CaseExtras,
     SuiteEditor,
@@ -77,7 +78,7 @@ class FixTest:
         self._run = read_ended_run(self._tape, self._config)
 
         described = Scrubber(redactor=Redactor.from_settings(redact)).scrub_text("; ".join(report.change))
-        self.notes = [f"The test fails until your agent has this change: {described}."]
+        self.notes = [as_sentence(f"The test fails until your agent has this change: {described}")]
         """What the user should know about the test. The suite has the same as comments."""
         if report.verdict != "helps":
             self.notes.append("It is not established that the change helps. The tape is one replay that passed.")
