@@ -236,3 +236,13 @@ def test_deleting_a_run_cancels_its_replay(site):
     model.release.set()
 
     assert "Beside its original" not in site.get(f"/runs/{replay}").text
+
+
+def test_a_replay_that_repeats_a_wrong_answer_is_not_green(site):
+    ask_questions(site, "haws", range(2))
+    site.ask("runs/haws-0/scores", {"ok": False})
+    HeldModel(site)
+    comparison = finish(site, start(site, "comparisons?q=haws", model="openai/other"))["result"]["comparison"]
+    assert site.api(f"comparisons/{comparison}")["failed_originals"] == ["haws-0"]
+    page = site.get(f"/comparisons/{comparison}").text
+    assert (page.count('class="status clean"'), page.count('class="status unchecked"')) == (1, 1)

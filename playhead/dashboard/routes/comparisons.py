@@ -44,7 +44,7 @@ from playhead.schemas.events import parse_posted_body
 from playhead.schemas.exchange import now
 from playhead.store.filters import MAX_RUNS, RunFilter
 from playhead.store.read import get_report, list_reports
-from playhead.store.runs import find_finished_runs
+from playhead.store.runs import find_finished_runs, get_summaries
 
 _RUNS_PER_PAGE = 100
 
@@ -246,6 +246,8 @@ class ComparisonPage(Struct, frozen=True):
     """How many runs were deleted since. The figures still count them, but they have no row."""
     is_unfinished: bool
     """Whether it has replays left, for which it can be resumed."""
+    failed_originals: list[str]
+    """The ids of this page's recorded runs that went wrong. A replay that does the same as one is no success."""
 
 
 @routes.page("/comparisons", "comparisons.html")
@@ -279,6 +281,7 @@ def comparison(
     if sort:
         selected.sort(key=lambda result: result.trial.before_and_after(sort)[1] or 0, reverse=True)
     end = start + _RUNS_PER_PAGE
+    originals = get_summaries(database, [result.run for result in selected[start:end]])
     return ComparisonPage(
         time=time,
         comparison=replace(report, results=selected[start:end]),
@@ -289,4 +292,5 @@ def comparison(
         next=end if end < len(selected) else None,
         deleted=report.runs - len(report.results),
         is_unfinished=_find_progress(services, report.id) is not None,
+        failed_originals=sorted(run.id for run in originals if run.cause and not run.passed),
     )
