@@ -15,6 +15,8 @@ class ListedCall(Struct, frozen=True, kw_only=True):
     """The id of its run. Empty for a check that belongs to no run."""
     run_title: str = ""
     """The title of its run."""
+    in_replay: bool = False
+    """Whether its run is a replay, which has the same title as its original."""
     step: str | None
     """The id of its step. Null for a check that names no step."""
     started_at: datetime

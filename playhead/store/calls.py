@@ -45,8 +45,10 @@ def list_calls(database: Database, wanted: CallFilter) -> CallList:
     else:
         found = _list_stored_calls(database, wanted, where)
 
-    titles = {run.id: run.title for run in get_summaries(database, list({call.run for call in found.calls}))}
-    calls = [replace(call, run_title=titles.get(call.run, "")) for call in found.calls]
+    runs = get_summaries(database, list({call.run for call in found.calls}))
+    titles = {run.id: run.title for run in runs}
+    replays = {run.id for run in runs if run.replay_of}
+    calls = [replace(call, run_title=titles.get(call.run, ""), in_replay=call.run in replays) for call in found.calls]
     return replace(found, calls=calls, shortened=is_shortened)
 
 

@@ -91,3 +91,13 @@ def test_a_tool_whose_name_is_a_plain_word_keeps_its_case_in_a_cause(site):
     page = site.get("/failures").text
     assert "charge failed in the same way" in page
     assert "Charge failed" not in page
+
+
+def test_the_list_of_calls_tells_a_replay_from_its_original(site):
+    site.tell(support_chat("first-try", ["Any lychees?"]))
+    replay = support_chat("second-try", ["Any lychees?"])
+    replay.note(Started([], replay_of="first-try"))
+    site.tell(replay)
+    calls = site.api("calls?q=lychees")["calls"]
+    assert {(call["run"], call["in_replay"]) for call in calls} == {("first-try", False), ("second-try", True)}
+    assert site.get("/calls?q=lychees").text.count(">replay</span>") == len(calls) / 2
