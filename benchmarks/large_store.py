@@ -65,6 +65,8 @@ def _measure_pages(serve: Serve) -> Iterator[Figure]:
     }
     for name, path in pages.items():
         yield at_most(f"5 million steps: {name}", _median_seconds(serve, path), 0.3, " s")
+    for name in ("users", "tools", "routes", "versions", "calls", "overview"):
+        yield at_most(f"5 million steps: the {name} page", _median_seconds(serve, f"/{name}"), 0.5, " s")
 
 
 def _measure_searches(serve: Serve) -> Iterator[Figure]:
