@@ -13,6 +13,8 @@ from support.provider import call, completion, failing, model, one_by_one, says
 from support.site import booker, failed_booking, long_story, site_in, support_chat
 from support.stories import Story, tool
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = """
 keyed = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "KEYED_KEY" }
 keyless = { url = "PROVIDER/v1", api = "openai-chat", api_key_env = "MISSING_KEY" }
@@ -59,7 +61,6 @@ def states(diff):
     return [(row["state"], row["b"] and row["b"]["source"]) for row in diff["rows"]]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", REQUESTS)
 @pytest.mark.parametrize("target", ["recorded", "keyed/other"])
 def test_each_text_can_be_edited_in_each_api(site, path, target):
@@ -229,7 +230,6 @@ def test_another_site_cannot_start_a_replay(site, steps):
     assert site.ask(f"steps/{steps[4]}/replay", {}, {"origin": "https://elsewhere.test"}).status == 403
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "api", ["openai-chat", "openai-chat stream", "openai-responses", "anthropic", "anthropic stream", "gemini"]
 )
@@ -283,7 +283,6 @@ def test_a_replay_makes_no_more_calls_than_its_estimate_allows(site, changes, mo
     assert diff["open_call"] is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", REQUESTS)
 def test_the_request_and_its_curl_are_what_the_other_model_got(site, path):
     site.answers_with(model)
@@ -295,7 +294,6 @@ def test_the_request_and_its_curl_are_what_the_other_model_got(site, path):
     assert '"model":"other"' in curl
 
 
-@pytest.mark.slow
 def test_the_edits_of_a_replay_outlast_a_restart(site, steps):
     site.answers_with(booker)
     replay = site.replay(steps[4], system="Be brief.", model="keyed/other")["b_id"]

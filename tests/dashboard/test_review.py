@@ -13,6 +13,8 @@ from playhead.schemas.settings import RedactSettings
 from support.http import fetch
 from support.stories import Story
 
+pytestmark = pytest.mark.slow
+
 FORM = {"content-type": "application/x-www-form-urlencoded"}
 
 

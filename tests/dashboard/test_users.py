@@ -9,6 +9,8 @@ from support.builders import START
 from support.figures import find_figures
 from support.site import support_chat
 
+pytestmark = pytest.mark.slow
+
 ODD = '<img src=x>/?&#%2F" 杭州'
 
 
@@ -85,7 +87,6 @@ def test_a_session_is_its_runs_in_order(site):
     assert site.get("/session?id=ann%27s+chat&run=odd").status == 404
 
 
-@pytest.mark.slow
 def test_the_pages_of_a_long_session_have_each_message_once(site):
     turns = [f"Turn {number}" for number in range(145)]
     story = support_chat("long", turns[:120], session="long", minute=20)

@@ -14,12 +14,12 @@ from support.http import wait_for
 from support.processes import KEY
 from support.provider import completion, question, says
 
+pytestmark = pytest.mark.slow
+
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="only root can act as another user")
 
 AS_NOBODY = """
 import encodings.idna, http.client, json, os, sys
-
-pytestmark = pytest.mark.slow
 os.setuid(65534)
 port, path, body, headers = json.loads(sys.argv[1])
 connection = http.client.HTTPConnection("127.0.0.1", port)

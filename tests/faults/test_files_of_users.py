@@ -17,6 +17,8 @@ from support.http import PATIENCE, wait_for
 from support.processes import KEY, SMALL_AGENT
 from support.provider import completion, question, says
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tape(workspace):
@@ -52,8 +54,6 @@ def test_a_report_does_not_replace_any_tape(workspace, tape):
 
 HANDLES_CTRL_C = """
 import pathlib, runpy, signal, sys, time
-
-pytestmark = pytest.mark.slow
 signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
 sys.argv = sys.argv[1:]
 try:

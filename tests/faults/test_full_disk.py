@@ -15,6 +15,8 @@ from support.builders import exchange, recording_of, save_tape
 from support.http import wait_for
 from support.provider import completion, question, says
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def small_disk(workspace):
@@ -53,7 +55,6 @@ def test_a_disk_with_plenty_of_room_has_no_reserve(tmp_path, monkeypatch):
     assert not (tmp_path / "reserve").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_serving", [True, False])
 def test_stop_and_delete_work_on_a_disk_that_another_program_has_filled(small_disk, upstream, is_serving):
     serve = small_disk.serve("--upstream", f"up={upstream(says('Hi')).url}")
@@ -71,7 +72,6 @@ def test_stop_and_delete_work_on_a_disk_that_another_program_has_filled(small_di
     assert small_disk.sql("SELECT count() FROM steps_view WHERE run = 'drop' AND status = 200") == [(0,)]
 
 
-@pytest.mark.slow
 def test_a_run_that_has_filled_the_disk_can_be_stopped_and_deleted(small_disk, upstream):
     serve = small_disk.serve("--upstream", f"up={upstream(says('Hi')).url}")
     noise = random.Random(0)

@@ -22,6 +22,8 @@ from support.provider import completion, question
 from support.store import listed_runs
 from support.stories import Story
 
+pytestmark = pytest.mark.slow
+
 
 class Instance:
     """A home with its recorder."""

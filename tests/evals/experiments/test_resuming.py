@@ -18,6 +18,8 @@ from support.lab import ABLATION, AGENT, PRICES, PYTHON, echo, warning_kinds
 from support.processes import living
 from support.provider import completion, failing
 
+pytestmark = pytest.mark.slow
+
 ROUTE = 'models.a = { upstream = "openai", name = "m" }\n[[routes]]\nname = "all"\ncandidates = ["a"]\n'
 
 
@@ -168,7 +170,6 @@ def test_a_dry_run_calls_nothing_and_a_tool_with_side_effects_needs_its_flag(lab
     assert lab.cli("--allow-tool", "refund", "--limit", 1, exits=3).report["trials"] == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["waits", "twice", "killed"])
 def test_an_interrupted_experiment_pays_again_only_for_a_trial_that_was_ended(lab, how):
     gate = threading.Event()
@@ -197,7 +198,6 @@ def test_an_interrupted_experiment_pays_again_only_for_a_trial_that_was_ended(la
     assert sorted(Counter(lab.asked()).values()) == [1, 1, 1, 1, 1 if how == "waits" else 2]
 
 
-@pytest.mark.slow
 def test_on_a_terminal_a_crash_is_reported_above_the_bar(lab):
     lab.set_up([{"then": "1 / 0"}, {}])
     controller, terminal = os.openpty()
