@@ -38,6 +38,7 @@ def test_a_comparison_is_started_cancelled_resumed_and_read_on_a_phone(site, pag
 
     page.goto("/?q=big")
     page.get_by_role("link", name="Compare these runs").click()
+    page.wait_for_url("**/comparisons/new?*")
     expect(page.locator("main")).to_contain_text("3 runs of the list")
     page.get_by_label("System prompt").fill("You know cities. Be kind.")
     page.get_by_label("Also replay each run unchanged").check()
@@ -54,6 +55,7 @@ def test_a_comparison_is_started_cancelled_resumed_and_read_on_a_phone(site, pag
     expect(page.locator(".unfinished")).to_contain_text("interrupted")
     assert not overflows(page)
     page.get_by_role("link", name="Resume").click()
+    page.wait_for_url("**/resume")
     expect(page.locator("#basis")).to_contain_text("2 replays of 3 runs")
     page.get_by_role("button", name="Resume").click()
     page.get_by_role("link", name="Open the result", exact=True).click()

@@ -20,7 +20,7 @@ def test_a_new_user_can_tour_the_demo(browser, workspace):
 
         page.get_by_role("link", name="Failures").click()
         page.get_by_role("link", name="began with a new version of travel-agent").click()
-        expect(page.locator(".diff .added")).to_have_text("+ Give hotel and nigths.")
+        expect(page.locator(".diff ins")).to_have_text("nigths")
 
         page.get_by_role("link", name="Runs", exact=True).click()
         page.get_by_role("link", name="Book 5 nights in Krakow.").click()

@@ -35,6 +35,7 @@ def test_a_failure_is_replayed_with_another_result_and_saved(site, page):
     assert [sent.json["model"] for sent in site.provider.seen] == ["gpt-4o"]
 
     page.get_by_role("link", name="Save as test").click()
+    page.wait_for_url("**/saved-test?*")
     expect(page.locator(".command")).to_contain_text("&& playhead test ")
     page.get_by_label("The command that starts your agent").fill("python agent.py")
     with page.expect_download() as download:
