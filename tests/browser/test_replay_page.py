@@ -45,7 +45,12 @@ def test_a_failure_is_replayed_with_another_result_and_saved(site, page):
     page.go_back()
     page.get_by_role("link", name="Try another change").click()
     expect(page.get_by_label("The result of book_hotel")).to_have_value("Booked: room 7")
-    expect(page.get_by_label("Model", exact=True)).to_have_value("openai/gpt-4o")
+    expect(page.locator("#cost")).to_have_text("$0.000350")
+    # The form shows gpt-4o as a listed model or as a typed one, so check the request that it would send.
+    with page.expect_request(lambda request: request.method == "POST" and request.url.endswith("/replay")) as sent:
+        page.get_by_role("button", name="Run the replay").click()
+    assert sent.value.post_data_json["model"] == "openai/gpt-4o"
+    expect(page.locator("#verdict")).to_contain_text("Gone from the replay")
 
 
 def test_a_replay_is_watched_and_stopped(site, page, stalling):
