@@ -70,6 +70,9 @@ UntilOption = Annotated[
 ]
 UserOption = Annotated[str, typer.Option("--user", metavar="ID", help="Only runs of this end user.")]
 SessionOption = Annotated[str, typer.Option("--session", metavar="ID", help="Only runs of this session.")]
+CursorOption = Annotated[
+    str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
+]
 LimitOption = Annotated[int, typer.Option(metavar="N", help="Print at most this many rows.")]
 
 IgnoreOption = Annotated[

@@ -11,6 +11,7 @@ import typer
 from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store
 from playhead.cli.options import (
     AsJsonOption,
+    CursorOption,
     RunFilterFlags,
     RunNameArgument,
     SourceArgument,
@@ -29,9 +30,7 @@ _PrintRunOption = Annotated[bool, typer.Option("--json", help="Print the updated
 def runs(
     filters: RunFilterFlags,
     limit: Annotated[int, typer.Option(metavar="N", help="List at most this many runs, up to 1,000.")] = 50,
-    cursor: Annotated[
-        str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
-    ] = "",
+    cursor: CursorOption = "",
     as_json: AsJsonOption = False,
 ) -> None:
     """List recorded runs, newest first.

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.inputs import open_store, stored_id
-from playhead.cli.options import AsJsonOption, SessionOption, SinceOption, TagsOption, UntilOption, UserOption
+from playhead.cli.options import (
+    AsJsonOption,
+    CursorOption,
+    SessionOption,
+    SinceOption,
+    TagsOption,
+    UntilOption,
+    UserOption,
+)
 from playhead.render.terminal import print_json, print_message, print_result
 
 if TYPE_CHECKING:
@@ -23,9 +31,7 @@ def versions(
     since: SinceOption = "",
     until: UntilOption = "",
     limit: Annotated[int, typer.Option(metavar="N", help="List at most this many versions, up to 200.")] = 50,
-    cursor: Annotated[
-        str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
-    ] = "",
+    cursor: CursorOption = "",
     as_json: AsJsonOption = False,
 ) -> None:
     """List prompt versions, and see which made runs worse.
