@@ -70,6 +70,8 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether the replay repeats the recording exactly up to `live_from`, whatever the mocks say, and runs no tool."""
     caller: Caller = "command"
     """What started the replay, which decides how its advice spells an option."""
+    ignore_paths: tuple[str, ...] = ()
+    """JSON paths, such as `input[*].meta.time`, whose values do not count when two requests are compared."""
 
     @property
     def live_start(self) -> LiveFrom | None:
