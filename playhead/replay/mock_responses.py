@@ -18,7 +18,6 @@ from playhead.schemas.messages import Api, Message, TextPart, ToolCallPart
 from playhead.wire import mcp
 from playhead.wire.neutral import ModelResponse, OutgoingResponse
 from playhead.wire.providers.registry import get_provider, get_translation
-from playhead.wire.translation.base import content_type
 from playhead.wire.values import Json, as_dict, as_dicts, to_text
 
 _CLASS_RECIPES = ("dataclass", "model", "model_json")
@@ -237,7 +236,7 @@ def fault_response(fault: ProviderFault, api: Api, request: Request, model: str 
     framing = translation.detect_framing(request, as_dict(jsontext.loads_or_none(request.body)))
     message = Message("assistant", (TextPart(_FAULT_PREFIX + fault.message),))
     body = translation.encode_response(OutgoingResponse(ModelResponse(new_id(), model, message), "stop"), framing)
-    return TapeResponse(200, [("content-type", content_type(framing))], _cut_short(body), cut_after=0.0)
+    return TapeResponse(200, [("content-type", translation.content_type(framing))], _cut_short(body), cut_after=0.0)
 
 
 def _cut_short(body: bytes) -> bytes:

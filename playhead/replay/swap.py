@@ -39,7 +39,7 @@ from playhead.wire.neutral import ModelResponse, RequestChanges
 from playhead.wire.providers.registry import get_provider, get_translation
 from playhead.wire.responses import parse_response
 from playhead.wire.translation import edits
-from playhead.wire.translation.base import Framing, content_type
+from playhead.wire.translation.base import Framing
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
 from playhead.wire.translation.system_prompt import with_system
 from playhead.wire.translation.translator import TranslatedRequest, Translator
@@ -216,7 +216,9 @@ class ModelSwap:
         created = int(time.time())
         outgoing = self._translator.translate_response(parsed, request.original, response_id, created, self._changes)
         encoded = get_translation(swapped.callers_api).encode_response(outgoing, framing)
-        return TapeResponse(200, [("content-type", content_type(framing))], encoded)
+        return TapeResponse(
+            200, [("content-type", get_translation(swapped.callers_api).content_type(framing))], encoded
+        )
 
 
 def request_in_other_api(request: Request, api: Api, framing: Framing) -> Request:

@@ -6,16 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
+from msgspec.structs import replace
+
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Headers, Request
 from playhead.schemas.messages import Message
 from playhead.wire.neutral import ModelRequest, OutgoingResponse, RequestChanges, ToolChoice
 from playhead.wire.paths import streams_by_path
 from playhead.wire.providers.base import Provider
+from playhead.wire.translation.writer import OutputPart, StreamWriter
 from playhead.wire.values import Json, as_dict, as_list, pop_path, set_path
 
 Framing = Literal["json", "sse", "array"]
-"""How a response is sent: as one document, as server-sent events, or as a JSON array of events."""
+"""How a response is sent: as one document, as the API's own stream (usually server-sent events), or as a JSON array
+of events."""
 
 SAMPLING_PARAMETERS = ("temperature", "top_p", "top_k")
 PARAMETERS = (
@@ -185,15 +189,33 @@ class Translation(ABC):
     # Responses
 
     stream_trailer: ClassVar[bytes] = b""
-    """What follows the last server-sent event."""
+    """What follows the last event of a complete stream."""
+    stream_content_type: ClassVar[str] = "text/event-stream"
+    stream_writer_class: ClassVar[type[StreamWriter]] = StreamWriter
 
     @abstractmethod
     def write_response(self, outgoing: OutgoingResponse) -> Json:
         """Write a response as one document."""
 
-    @abstractmethod
     def write_events(self, outgoing: OutgoingResponse) -> Iterator[Json]:
-        """Write a response as the events of a stream."""
+        """Write a whole response as the events of a stream."""
+        opening = replace(outgoing, response=replace(outgoing.response, message=Message("assistant", ())))
+        writer = self.stream_writer_class(self, opening)
+        yield from writer.start()
+        parts = [part for part in outgoing.response.message.parts if isinstance(part, OutputPart)]
+        for index, part in enumerate(parts):
+            yield from writer.write_part(index, part)
+        yield from writer.finish(outgoing)
+
+    def encode_event(self, event: Json) -> bytes:
+        """Write one event of a stream as bytes. The default is a server-sent event."""
+        data = b"data: %b\n\n" % jsontext.dumps(event)
+        if "type" in event:
+            return b"event: %b\n" % event["type"].encode() + data
+        return data
+
+    def content_type(self, framing: Framing) -> str:
+        return self.stream_content_type if framing == "sse" else "application/json"
 
     def detect_framing(self, request: Request, body: Json) -> Framing:
         """Tell how a request wants its response to be sent."""
@@ -207,23 +229,12 @@ class Translation(ABC):
             return jsontext.dumps(self.write_response(outgoing))
         if framing == "array":
             return jsontext.dumps(list(self.write_events(outgoing)))
-        return b"".join(map(_encode_sse_event, self.write_events(outgoing))) + self.stream_trailer
-
-
-def content_type(framing: Framing) -> str:
-    return "text/event-stream" if framing == "sse" else "application/json"
+        return b"".join(map(self.encode_event, self.write_events(outgoing))) + self.stream_trailer
 
 
 def hash_name(name: str) -> str:
     """Hash an id or a name, to derive a replacement that a stricter API accepts."""
     return hashlib.sha256(jsontext.replace_surrogates(name).encode()).hexdigest()
-
-
-def _encode_sse_event(event: Json) -> bytes:
-    data = b"data: %b\n\n" % jsontext.dumps(event)
-    if "type" in event:
-        return b"event: %b\n" % event["type"].encode() + data
-    return data
 
 
 def _normalize_parameter(name: str, value: Any) -> Any:
