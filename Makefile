@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: demo serve test test-slow lint docs docs-output benchmark
+.PHONY: demo serve test test-slow npm-clients lint docs docs-output benchmark
 
 demo serve: .venv/.installed
 	@exec $(BIN)/playhead $@ $(ARGS)
@@ -12,8 +12,10 @@ demo serve: .venv/.installed
 test: .venv/.installed-test
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: .venv/.installed-test .venv/oldest-clickhouse/.installed
-	$(PYTEST) -m slow $(ARGS)
+test-slow: .venv/.installed-test .venv/oldest-clickhouse/.installed npm-clients
+	PLAYHEAD_TEST_NPM=1 $(PYTEST) -m slow $(ARGS)
+
+npm-clients: tests/clients/node_modules/.installed
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .
@@ -46,4 +48,10 @@ $(BIN)/pip:
 # This release of chdb has ClickHouse 25.8, the oldest that Playhead supports.
 .venv/oldest-clickhouse/.installed: | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) chdb==4.0.2
+	@touch $@
+
+tests/clients/node_modules/.installed: tests/clients/package.json tests/clients/package-lock.json
+	@command -v npm >/dev/null || { echo "The slow tests need Node.js 20.19 or newer, with npm. Install it from nodejs.org."; exit 1; }
+	@echo "Installing Claude Code, Codex, the Vercel AI SDK and Vitest into $(@D); that takes about 800 MB."
+	cd tests/clients && npm ci
 	@touch $@

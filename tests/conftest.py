@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from support.clickhouse_server import store_url
 from support.http import Upstream
+from support.npm_clients import find_npm_clients
 from support.processes import Workspace
 from support.provider import Stalling
 from support.site import site_in
@@ -42,6 +43,11 @@ def stalling():
 def workspace(tmp_path):
     with Workspace(tmp_path) as workspace:
         yield workspace
+
+
+@pytest.fixture(scope="session")
+def npm_clients():
+    return find_npm_clients()
 
 
 @pytest.fixture(scope="module")
