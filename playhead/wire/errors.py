@@ -10,7 +10,7 @@ from playhead.wire.values import Json, as_dict, as_dicts, as_str, to_text
 
 _MAX_MESSAGE_LENGTH = 2000
 _RETRYABLE_STATUSES = (408, 409, 429)
-_RATE_LIMIT_CODES = ("429", "rate_limit", "ratelimit", "resource_exhausted")
+_RATE_LIMIT_CODES = ("429", "rate_limit", "ratelimit", "resource_exhausted", "throttling")
 _NO_CREDIT_CODE = "insufficient_quota"
 _CONTEXT_TOO_LONG = re.compile(
     r"(?i)context.{0,20}(?:length|window|size)|context.{0,12}limit|(?<!took )too (?:long|large)"
@@ -18,7 +18,7 @@ _CONTEXT_TOO_LONG = re.compile(
 )
 # Patterns for an error's type and code, each with the HTTP status that providers send such an error with.
 _STATUS_BY_CODE = (
-    (f"rate_?limit|resource_exhausted|{_NO_CREDIT_CODE}", 429),
+    (f"rate_?limit|resource_exhausted|throttling|{_NO_CREDIT_CODE}", 429),
     ("overloaded|unavailable", 503),
     ("timeout|deadline", 504),
     ("authenticat|api_key", 401),
@@ -26,7 +26,7 @@ _STATUS_BY_CODE = (
     ("permission", 403),
     ("not_found", 404),
     ("too_large", 413),
-    ("invalid|bad_?request|context_length|content_?(?:filter|policy)|inspection", 400),
+    ("invalid|validation|bad_?request|context_length|content_?(?:filter|policy)|inspection", 400),
 )
 
 
@@ -96,7 +96,7 @@ def parse_error_response(status: int, body: bytes) -> Fault:
     if error := parse_error(document):
         message = error.message
     else:
-        message = as_str(document.get("message")) or excerpt(body) or f"HTTP {status}"
+        message = as_str(document.get("message") or document.get("Message")) or excerpt(body) or f"HTTP {status}"
     return _build_fault(message, is_rate_limit=status == 429)
 
 

@@ -12,7 +12,14 @@ from playhead.wire.errors import excerpt, find_error_holder, infer_status, parse
 from playhead.wire.neutral import ModelResponse
 from playhead.wire.providers.base import Provider
 from playhead.wire.providers.registry import get_provider
-from playhead.wire.streams import MALFORMED_EVENT, SseSplitter, is_stream, iter_json_events, parse_sse_event
+from playhead.wire.streams import (
+    MALFORMED_EVENT,
+    SseSplitter,
+    is_stream,
+    iter_json_events,
+    parse_sse_event,
+    without_partial_line,
+)
 from playhead.wire.values import Json, as_dict, load_object
 
 
@@ -103,10 +110,8 @@ def probe_response(api: Api, body: bytes, is_whole: bool) -> StreamState | Early
 
 
 def _probe_stream(provider: Provider, body: bytes, is_whole: bool) -> StreamState | EarlyError:
-    if not is_whole and not body.lstrip().startswith(b"["):
-        # Half a line of an error would be read as a different error, so only whole lines count.
-        last_line_end = max(body.rfind(b"\n"), body.rfind(b"\r"))
-        body = body[: last_line_end + 1]
+    if not is_whole:
+        body = without_partial_line(body)
     for event in provider.iter_events(body):
         if event.document is None or provider.has_output(event.document):
             return StreamState.CONTENT

@@ -1,4 +1,4 @@
-"""Splits a streamed response into events: server-sent events of any size, or the elements of a JSON array.
+"""Splits a streamed response into events: server-sent events of any size, a JSON array, or AWS's frames.
 
 The format is recognised by the bytes, because servers send the wrong content type.
 """
@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from playhead.schemas import jsontext
+from playhead.wire import frames
 from playhead.wire.errors import excerpt, parse_error
 from playhead.wire.values import Json
 
@@ -73,8 +74,18 @@ def is_sse(body: bytes) -> bool:
 
 
 def is_stream(body: bytes) -> bool:
-    """Whether a body is a stream in either format."""
-    return is_sse(body) or bool(_ARRAY_START.match(body))
+    """Whether a body is a stream in any format."""
+    return is_sse(body) or bool(_ARRAY_START.match(body)) or frames.is_framed(body)
+
+
+def without_partial_line(body: bytes) -> bytes:
+    """Cut the start of a stream after its last whole line, since half a line of an error would be read as a different
+    error. The formats that have no lines are returned as they are.
+    """
+    if _ARRAY_START.match(body) or frames.is_framed(body):
+        return body
+    last_line_end = max(body.rfind(b"\n"), body.rfind(b"\r"))
+    return body[: last_line_end + 1]
 
 
 def iter_sse_events(body: bytes) -> Iterator[SseEvent]:
@@ -126,7 +137,11 @@ def find_event_ids(body: bytes) -> list[str]:
 
 
 def iter_json_events(body: bytes) -> Iterator[JsonEvent]:
-    """Yield the events of a model's stream, in either format, as JSON objects."""
+    """Yield the events of a model's stream, in any format, as JSON objects."""
+    if frames.is_framed(body):
+        for frame in frames.iter_frames(body):
+            yield JsonEvent(frames.parse_frame(frame) or MALFORMED_EVENT, frame.end)
+        return
     if array_start := _ARRAY_START.match(body):
         yield from _iter_array_elements(body, array_start.end())
         return

@@ -11,6 +11,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.exchange import Headers, Request
 from playhead.schemas.messages import Api, Message, Tool
 from playhead.wire import options, paths, streams
+from playhead.wire.deltas import DeltaReader, EventSplitter
 from playhead.wire.neutral import ModelResponse, Prompt
 from playhead.wire.values import Json, optional_str, wrap_in_list
 
@@ -123,6 +124,8 @@ class Provider(ABC):
     """
     terminal_pattern: ClassVar[re.Pattern[bytes] | None] = None
     """Marks the event after which a client may stop reading a stream."""
+    delta_reader_class: ClassVar[type[DeltaReader]] = DeltaReader
+    """Reads a stream's output as it arrives, so that it can be translated without waiting for its end."""
 
     @abstractmethod
     def parse_response(self, document: Json) -> ModelResponse:
@@ -142,6 +145,10 @@ class Provider(ABC):
     def iter_events(self, body: bytes) -> Iterator[streams.JsonEvent]:
         """Split a stream into events. The default reads server-sent events and JSON arrays."""
         return streams.iter_json_events(body)
+
+    def create_splitter(self) -> EventSplitter:
+        """Return an object that cuts this API's stream into whole events as it arrives."""
+        return streams.SseSplitter()
 
     # Usage, prices and telemetry
 
@@ -220,6 +227,12 @@ class Provider(ABC):
         if self.translation_class is None:
             return None
         return self.translation_class(self)
+
+    def translation_for(self, body: Json) -> "Translation | None":
+        """Return the translation that edits this request and writes its response. An API that has several forms of
+        request tells them apart here.
+        """
+        return self.translation
 
 
 def parse_items(parse_item: ItemParser, value: Any) -> list[Message | Tool]:

@@ -69,9 +69,13 @@ def get_provider(api: Api | None) -> Provider:
     return PROVIDERS.get(api, _UNKNOWN)
 
 
-def get_translation(api: Api) -> Translation:
-    """Return the `Translation` that writes an API. Raises PlayheadError for an API that Playhead can only read."""
-    translation = get_provider(api).translation
+def get_translation(api: Api, body: Json | None = None) -> Translation:
+    """Return the `Translation` that writes an API. Raises PlayheadError for an API that Playhead can only read.
+
+    To edit or answer a request, pass its `body`, since an API may have several forms. Without a body, you get the form
+    in which new requests are written.
+    """
+    translation = get_provider(api).translation_for(body or {})
     if translation is None:
         raise PlayheadError(f"Playhead cannot edit or translate calls of the API '{api}'. Replay them unchanged.")
     return translation
