@@ -164,14 +164,19 @@ class CommandAgent:
 
     @contextlib.contextmanager
     def start(
-        self, journal: Sink | None, listener: socket.socket | None = None, gateway: Gateway | None = None
+        self,
+        journal: Sink | None,
+        listener: socket.socket | None = None,
+        gateway: Gateway | None = None,
+        hides_keys: bool = True,
     ) -> Iterator[ActiveReplay]:
         """Serve one replay for a caller that plays the command's part, and then calls `collect`.
 
-        `listener` and `gateway` are for a caller whose clients outlive one replay, as in pytest.
+        `listener` and `gateway` are for a caller whose clients outlive one replay, as in pytest. Without
+        `hides_keys`, such a client gets the providers' real keys even offline.
         """
         self._matcher.rewind()
-        environment = self._build_environment()
+        environment = self._build_environment(hides_keys)
         started = self._describe_start(environment)
         with contextlib.ExitStack() as cleanup:
             listener = listener or cleanup.enter_context(listen("127.0.0.1", 0))
@@ -189,13 +194,13 @@ class CommandAgent:
             environment = cleanup.enter_context(serving)
             yield ActiveReplay(session, transport, started.command, environment, journal is not None, network)
 
-    def _build_environment(self) -> dict[str, str]:
+    def _build_environment(self, hides_keys: bool) -> dict[str, str]:
         """Return the command's variables, apart from those that point at the proxy or block the network."""
         given = self._context.environment
         dotenv = self.bindings.dotenv
         environment = dict(given)
         environment |= placeholders_for_missing_keys(self._matcher.calls, self._recorded_start, given, dotenv.values)
-        if not self._options.is_live:
+        if hides_keys and not self._options.is_live:
             environment |= mask_provider_keys(self.bindings.provider_keys(), given, dotenv)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
         environment["OPENAI_AGENTS_DISABLE_TRACING"] = "1"

@@ -90,6 +90,8 @@ class _SharedSettings(Struct, frozen=True, kw_only=True):
     """More environment variables for the command."""
     ignore: tuple[_Text, ...] = ()
     """Regular expressions for text to ignore when requests are matched, like `--ignore` of `playhead replay`."""
+    ignore_paths: tuple[_Text, ...] = ()
+    """JSON paths of values to ignore when requests are matched, like `--ignore-path`."""
     allow_tools: tuple[ShortText, ...] = ()
     """Tools that may run although they have side effects, like `--allow-tool`."""
     allow_network: bool | _Text | tuple[_Text, ...] = ()
@@ -208,6 +210,7 @@ def _inherit_settings(case: Case, suite: SuiteFile) -> Case:
         cwd=case.cwd or suite.cwd,
         env=suite.env | case.env,
         ignore=(*suite.ignore, *case.ignore),
+        ignore_paths=(*suite.ignore_paths, *case.ignore_paths),
         allow_tools=(*suite.allow_tools, *case.allow_tools),
         allow_network=hosts,
         allow_unverified=suite.allow_unverified if case.allow_unverified is None else case.allow_unverified,

@@ -308,6 +308,7 @@ class SuiteRunner:
             model=self._model,
             mocks=mocks_from(case.mocks, self._path.parent),
             ignore=case.ignore,
+            ignore_paths=case.ignore_paths,
             via=case.via if case.command else (),
             allow_tools=case.allow_tools,
             allow_network=allowed_hosts(case.allow_network),
