@@ -11,7 +11,13 @@ from typing import Any, Literal, get_args
 from msgspec.structs import replace
 
 from playhead.analysis.digests import short_hash
-from playhead.evals.suites.tape_messages import UPDATE_COMMANDS, advise_update, describe_changed_answers, explain_test_miss
+from playhead.analysis.formatting import format_error
+from playhead.evals.suites.tape_messages import (
+    UPDATE_COMMANDS,
+    advise_update,
+    describe_changed_answers,
+    explain_test_miss,
+)
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, read_tape
 from playhead.journal.writer import JournalWriter
@@ -20,11 +26,12 @@ from playhead.replay.agent import ActiveReplay, CommandAgent
 from playhead.replay.mocks import mocks_from
 from playhead.replay.offline.network import Gateway
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
-from playhead.replay.recordings import check_playable
+from playhead.replay.recordings import check_playable, read_ended_run
 from playhead.replay.run import save_tape
 from playhead.replay.verdict import describe_blocked_hosts, verdict
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, as_tuple
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, as_tuple
+from playhead.session.session import SessionResult
 
 RecordMode = Literal["none", "update", "all"]
 """Which tapes are recorded: none, those that are missing or whose test fails, or all."""
@@ -85,7 +92,8 @@ class TapedTest:
         self._caller = caller
         self._cleanup = contextlib.ExitStack()
         self._was_judged = False
-        self._new_recording: Recording | None = None
+        self._recorded: SessionResult | None = None
+        self._old_tape: Recording | None = None  # the tape that a recording would replace
 
         options = ReplayOptions(
             command=(caller, node_id),
@@ -117,6 +125,8 @@ class TapedTest:
         if self.is_recording:
             if self.tape_path.exists():
                 check_tape_path(self.tape_path)
+                with contextlib.suppress(PlayheadError):  # a damaged tape is simply replaced
+                    self._old_tape = read_tape(self.tape_path)
             return Recording("")
         if not self.tape_path.is_file():
             raise PlayheadError(f"there is no tape {self._tape_name}. Record it: {UPDATE_COMMANDS[self._caller]}")
@@ -178,42 +188,56 @@ class TapedTest:
         ended = self.active.session.finish(0, b"")
         if not self.active.transport.steps and not len(ended.recording):
             return self.explain_first_refusal() or _NO_CALL
-        report = verdict(self._agent.collect(self.active, ended))
+        if self.is_recording:
+            self._recorded = ended
+            return self._find_flaw(ended)
 
+        report = verdict(self._agent.collect(self.active, ended))
         if report.verdict == "inconclusive":
             return self.explain_first_refusal() or f"{report.reason}."
-        if self.is_recording:
-            self._new_recording = ended.recording
-            return None
         if report.verdict == "different":
             return self.explain_first_refusal() or f"{report.reason}.\n{advise_update(self._caller)}"
         if report.unfired_mocks:
             return f"the mock of {report.unfired_mocks[0]} never fired"
         return None
 
+    def _find_flaw(self, recorded: SessionResult) -> str | None:
+        """Return why a recording must not become the tape, although its test has passed."""
+        report = verdict(self._agent.collect(self.active, recorded))
+        if report.verdict == "inconclusive":
+            return f"{report.reason}. No tape was written."
+        if not self._old_tape:
+            return None
+        old_errors = _find_model_errors(self._old_tape, self._agent.config)
+        for status, message in _find_model_errors(recorded.recording, self._agent.config).items():
+            if status not in old_errors:
+                return (
+                    f"a model call failed, unlike on the tape: {format_error(status, message)}. No tape was written. "
+                    f"If the test expects this error, delete {self._tape_name} first."
+                )
+        return None
+
     def finish(self) -> str | None:
         """Stop the proxy, and save the recording of a test that passed.
 
         Returns an explanation if the test had passed, but the replay refused something during its teardown, or the
-        tape could not be written.
+        recording could not become the tape.
         """
         self._cleanup.close()
-        if self.has_failed and self.is_recording and self.tape_path.exists():
-            self.tape_summary = f"kept {self._tape_name}: the new recording did not pass"
-        if self.has_failed or self.is_skipped:
+        if self.is_skipped and not self.has_failed:
             return None
-        if refusal := self.explain_first_refusal():
-            return refusal
-        if self._new_recording:
-            return self._save(self._new_recording)
-        return None
+        problem = None
+        if not self.has_failed:
+            problem = self.explain_first_refusal()
+        if self._recorded and not self.has_failed and not problem:
+            # It is judged again, because a client may leave its last call before the proxy has seen that call fail.
+            problem = self._find_flaw(self._recorded) or self._save(self._recorded.recording)
+        if self._old_tape and (self.has_failed or problem):
+            self.tape_summary = f"kept {self._tape_name}: the new recording did not pass"
+        return problem
 
     def _save(self, recording: Recording) -> str | None:
         """Write the tape and its summary. Returns the reason if it could not be written."""
-        had_tape = self.tape_path.exists()
-        old_tape = None
-        with contextlib.suppress(PlayheadError):
-            old_tape = read_tape(self.tape_path)
         try:
             self.tape_path.parent.mkdir(parents=True, exist_ok=True)
             saved = save_tape(recording, self.tape_path, None, is_for_tests=True)
@@ -224,15 +248,25 @@ class TapedTest:
         if not saved.is_saved:
             return saved.notes[0]
 
-        if old_tape:
+        if self._old_tape:
             # The tape is read back, because the summary must not show the secrets that saving removed.
-            changes = describe_changed_answers(old_tape, read_tape(self.tape_path), self._agent.config)
+            changes = describe_changed_answers(self._old_tape, read_tape(self.tape_path), self._agent.config)
             self.tape_summary = f"updated {self._tape_name}: {changes}"
-        elif had_tape:
-            self.tape_summary = f"updated {self._tape_name}: the old tape could not be read"
         else:
             self.tape_summary = f"recorded {self._tape_name} (new)"
         return None
+
+
+def _find_model_errors(recording: Recording, config: Config) -> dict[int | None, str]:
+    """Return a message for each HTTP status with which a model call failed for good."""
+    run = read_ended_run(recording, config)
+    overcome = {step.retry_of for step in run.steps} | {finding.step for finding in run.findings if finding.recovered}
+    errors = {}
+    for step in run.steps:
+        was_refused = step.status is not None and step.status >= 400
+        if step.api and step.error and was_refused and step.id not in overcome:
+            errors[step.status] = step.error.message
+    return errors
 
 
 class SharedTestResources(contextlib.ExitStack):
