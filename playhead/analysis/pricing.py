@@ -25,7 +25,7 @@ from playhead.analysis.formatting import format_list
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
 from playhead.schemas.runs import Step, Usage
-from playhead.schemas.settings import Price
+from playhead.schemas.settings import OLLAMA_PORT, Price
 from playhead.wire.neutral import Billing, Finish, ModelResponse
 from playhead.wire.providers.registry import get_provider, is_embedding
 
@@ -36,7 +36,7 @@ PriceTable = Mapping[str, Price]
 """Prices by a model's name or by a pattern of names, as under `[prices]`."""
 
 _MAX_CACHED_PRICES = 256
-_DISCOUNT_TIERS = ("flex", "batch", "offpeak")
+_DISCOUNT_TIERS = ("flex", "batch", "offpeak", "deferred")
 # The units that are paid for one by one, each with the price list's field for the price per thousand.
 _FEES = {"web_searches": "web_searches_kcount", "storage_searches": "storage_searches_kcount"}
 
@@ -368,10 +368,17 @@ def _ask_price_list(key: PriceKey, counts: TokenCounts, details: Mapping[str, in
 
 
 def _listings(key: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each model name and seller to look up: the host, then whoever the name suggests, then the API's maker."""
+    """Yield each model name and seller to look up: the host, then whoever the name suggests, then the API's maker.
+
+    A model that the user runs has no list price, even if a cloud sells a model of the same name.
+    """
     host = {"provider_api_url": key.url}
-    maker = {"provider_id": get_provider(key.api).price_list_id}
-    for seller in (host, {}, maker):
+    maker_id = get_provider(key.api).price_list_id
+    sellers: list[dict[str, Any]] = [host]
+    is_on_ollama = f":{OLLAMA_PORT}/" in f"{key.url}/"  # Ollama offers other providers' APIs too.
+    if maker_id and not is_on_ollama:
+        sellers += [{}, {"provider_id": maker_id}]
+    for seller in sellers:
         for model in key.models:
             yield model.removeprefix("models/"), seller
             if not seller and "/" in model:  # a gateway's "maker/model"

@@ -34,7 +34,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, is_http_url
 from playhead.session.dotenv import Dotenv, find_dotenv
-from playhead.session.environment import SDKS
+from playhead.session.environment import SDKS, url_in
 from playhead.store.connection import connect, open_server_without_database
 from playhead.store.database import ClickHouse, StoreError, from_microseconds
 from playhead.store.migrate import (
@@ -413,7 +413,7 @@ class VariableChecker:
     def _check_base_url(self, upstream: str) -> Iterator[Check]:
         sdk = SDKS[upstream]
         variable = sdk.urls[0]
-        url = self.environment.get(variable, "")
+        url = url_in(self.environment, variable)
         advice = f"Set it to http://127.0.0.1:{self.proxy_port}/{upstream}, or use `playhead run`."
         if self._is_proxy_url(url):
             if urlsplit(url.strip()).path.strip("/") in ("", "v1"):
@@ -436,7 +436,7 @@ class VariableChecker:
                 )
 
         for variable in SDKS[upstream].urls:
-            url = self.dotenv.values.get(variable, "")
+            url = url_in(self.dotenv.values, variable)
             if not self._bypasses_proxy(url):
                 continue
             condition = "once your agent loads that file"

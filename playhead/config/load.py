@@ -17,6 +17,7 @@ from playhead.config.validate import STORE_URL_ADVICE, check_shape, check_upstre
 from playhead.formats.files import read_toml
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, StoreSettings
+from playhead.wire.providers.registry import complete_url, offers_makers_apis
 
 _Table = dict[str, Any]
 _SERVER_ONLY_STORE_KEYS = ("cluster", "ca_file", "cert_file", "key_file")
@@ -41,8 +42,12 @@ def load_config(
     # Also apply the overrides before the files, so that a file can configure an upstream whose URL comes from a flag.
     table = _merge(overrides, _upstreams_table(BUILT_IN_UPSTREAMS))
     table = _apply_files(table, home, file)
+    # A file may use a built-in name for another API, which the SDK's variable says nothing about.
+    variable_urls = {
+        name: url for name, url in variable_urls.items() if offers_makers_apis(name, table["upstreams"][name]["url"])
+    }
     _drop_keys_of_moved_upstreams(table, variable_urls)
-    table = _merge(table, overrides)
+    table = _merge(table, _upstreams_table({**variable_urls, **flag_urls}))
     table = _merge(table, {"store": _read_store_variables(environment)})
 
     config = msgspec.convert(table, Config)
@@ -62,6 +67,7 @@ def parse_upstream_flags(flags: Sequence[str]) -> dict[str, str]:
         name, equals, url = flag.partition("=")
         if not equals or "://" in name:
             raise PlayheadError("--upstream takes NAME=URL, such as local=http://127.0.0.1:8080/v1.")
+        url = complete_url(name, url)
         check_upstream(name, url, f"--upstream {name}")
         upstreams[name] = url
     return upstreams

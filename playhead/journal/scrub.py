@@ -57,7 +57,8 @@ _WORD_START = rb"(?:(?<![\w-])|(?<=\\[nrt]))"  # also after an escaped line brea
 _WORD_END = rb"(?![\w-]|\"\s*:)"  # but not the end of a JSON key
 _DELTA = re.compile(
     rb"""
-    " (?P<field> content | text | delta | arguments | partial_json | thinking | reasoning | reasoning_content ) "
+    " (?P<field> content | text | delta | arguments | partial_json | thinking | reasoning | reasoning_content
+                | response ) "
     \s* : \s*
     " (?P<text> (?: [^"\\]++ | \\. )++ ) "
     """,

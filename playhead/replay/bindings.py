@@ -45,6 +45,7 @@ from playhead.session.environment import (
     Redirection,
     upstream_in_path,
     url_ending,
+    url_in,
 )
 from playhead.session.process import is_valid_variable, task_as_variable
 from playhead.wire.providers.registry import detect_api, get_provider, is_embedding
@@ -55,7 +56,7 @@ NOWHERE = "http://tape.invalid"
 _DEFAULT_SERVE_URL = "http://127.0.0.1:7410"
 
 # The keys that each SDK is used with. The variables of one group are alternatives: an SDK complains if two are set.
-_KEY_GROUPS = {name: [sdk.keys] for name, sdk in SDKS.items()}
+_KEY_GROUPS = {name: [sdk.keys] for name, sdk in SDKS.items() if sdk.keys}
 _KEY_GROUPS["openai"] += [
     ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
     ("DEEPSEEK_API_KEY",),
@@ -151,7 +152,7 @@ class UpstreamBindings:
         """Return the URLs that these variables hold before they are pointed at the proxy, by upstream."""
         urls = {}
         for variable, path in paths.items():
-            url = self.environment.get(variable, "")
+            url = url_in(self.environment, variable)
             if is_http_url(url):
                 urls[upstream_in_path(path)] = url
         return urls
@@ -161,7 +162,7 @@ class UpstreamBindings:
         urls = {_DEFAULT_SERVE_URL, *proxies_in(self._context.environment).values()}
         urls.update(url for name, url in self.real_urls().items() if name in BUILT_IN_UPSTREAMS)
         for variables in (self._context.environment, *self.dotenv.all_values):
-            urls.update(variables.get(variable, "") for variable in self.paths)
+            urls.update(url_in(variables, variable) for variable in self.paths)
         for call in self._calls:
             urls.update([call.exchange.url, call.exchange.sent_to or "", f"//{redirect_host(call) or ''}"])
 
@@ -277,6 +278,8 @@ def _parse_via_flags(options: ReplayOptions, services: Mapping[str, str], known:
     only_service = next(iter(services)) if len(services) == 1 else ""
     paths = {}
     for flag in options.via:
+        if flag in SDK_URL_VARIABLES:  # A replay points these at its proxy anyway.
+            continue
         variable, _, path = flag.partition("=")
         path = path or known.get(variable) or only_service
         if is_valid_variable(variable) and upstream_in_path(path) in services:

@@ -17,7 +17,7 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, without_userinfo
 from playhead.session.environment import SDKS
-from playhead.wire.providers.registry import DEFAULT_API, apis_of_upstream, is_conversational
+from playhead.wire.providers.registry import DEFAULT_API, apis_of_upstream, is_conversational, offers_makers_apis
 
 
 class SwapTarget(NamedTuple):
@@ -116,6 +116,8 @@ def _usual_apis(name: str, config: Config) -> tuple[Api, ...]:
     """Return the APIs that an upstream's name implies. The upstream of the provider that defines an API keeps that API
     even if its URL was changed.
     """
+    if not offers_makers_apis(name, config.upstreams[name].url):
+        return ()
     makers_apis = tuple(apis_of_upstream(name))
     if not makers_apis and config.upstreams[name].url == BUILT_IN_UPSTREAMS.get(name):
         return (DEFAULT_API,)

@@ -56,10 +56,12 @@ def pattern_problem(pattern: str | None) -> str | None:
 FINGERPRINT_LENGTH = 16
 MAX_BODY_MB = 1024
 
+OLLAMA_PORT = 11434
 BUILT_IN_UPSTREAMS = {
     "openai": "https://api.openai.com/v1",
     "anthropic": "https://api.anthropic.com",
     "gemini": "https://generativelanguage.googleapis.com",
+    "ollama": f"http://127.0.0.1:{OLLAMA_PORT}",
     "deepseek": "https://api.deepseek.com",
     "dashscope": "https://dashscope.aliyuncs.com/compatible-mode/v1",
     "openrouter": "https://openrouter.ai/api/v1",
@@ -67,7 +69,7 @@ BUILT_IN_UPSTREAMS = {
 _APIS_BY_URL: dict[str, tuple[Api, ...]] = {
     BUILT_IN_UPSTREAMS["openai"]: ("openai-chat", "openai-responses", "openai-embeddings"),
     BUILT_IN_UPSTREAMS["anthropic"]: ("anthropic",),
-    BUILT_IN_UPSTREAMS["gemini"]: ("gemini",),
+    BUILT_IN_UPSTREAMS["gemini"]: ("gemini", "gemini-interactions"),
 }
 
 Ability = Literal["tools", "images", "json"]
@@ -108,9 +110,10 @@ class Upstream(Struct, frozen=True):
     client. The response is then not compressed. Playhead records the request as the client sent it, and the response
     with that chunk."""
     api: Api | tuple[Api, ...] | None = None
-    """The API that this upstream accepts, or a list of them: `openai-chat`, `openai-responses`, `anthropic`, `gemini`
-    or `openai-embeddings`. A route sends it no other, and a replay translates to the first. If unset, it accepts any,
-    except that `openai`, `anthropic` and `gemini` at their own URLs accept only their own."""
+    """The API that this upstream accepts, or a list of them: `openai-chat`, `openai-responses`, `anthropic`, `gemini`,
+    `gemini-interactions`, `bedrock`, `ollama`, `ollama-generate`, `ollama-embed` or `openai-embeddings`. A route sends
+    it no other, and a replay translates to the first. If unset, it accepts any, except that `openai`, `anthropic` and
+    `gemini` at their own URLs accept only their own."""
     api_key_env: ShortText | None = None
     """The environment variable that holds this upstream's key, which replaces the caller's key on every call.
     `playhead run` also looks in `.env`."""
@@ -236,7 +239,7 @@ class When(Struct, frozen=True, omit_defaults=True):
     module: _OneOrMore | None = None
     """A glob for the call's `module` label."""
     api: Api | None = None
-    """The API that the caller uses: `openai-chat`, `openai-responses`, `anthropic`, `gemini` or `openai-embeddings`.
+    """The API that the caller uses, under the names that an upstream's `api` takes, such as `openai-chat`.
     A route takes embeddings only if it names their `api` or a `model`."""
     key: _OneOrMore | None = None
     """The fingerprint of the caller's key, never the key itself. It is the first 16 hexadecimal digits of the key's
@@ -442,8 +445,8 @@ class Config(Struct, frozen=True):
     journal: JournalSettings = JournalSettings()
     """The limit on the journal's size."""
     upstreams: dict[str, Upstream] = field(default_factory=dict)
-    """The servers to relay calls to, by name. `openai`, `anthropic`, `gemini`, `deepseek`, `dashscope` and `openrouter`
-    are built in. The name `r` and names that start with `_` are reserved."""
+    """The servers to relay calls to, by name. `openai`, `anthropic`, `gemini`, `ollama`, `deepseek`, `dashscope` and
+    `openrouter` are built in. The name `r` and names that start with `_` are reserved."""
     prices: dict[str, Price] = field(default_factory=dict)
     """Prices by model. Each name is a glob that ignores case. Playhead matches it against the model that the response
     names, and then against the one that was requested. An exact name wins, and then the first pattern. Prices are

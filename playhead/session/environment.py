@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, is_http_url
+from playhead.wire.providers.registry import complete_url, offers_makers_apis
 
 
 class Sdk(NamedTuple):
@@ -21,6 +22,7 @@ SDKS = {
     "openai": Sdk(("OPENAI_BASE_URL", "OPENAI_API_BASE"), ("OPENAI_API_KEY",)),
     "anthropic": Sdk(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")),
     "gemini": Sdk(("GOOGLE_GEMINI_BASE_URL",), ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
+    "ollama": Sdk(("OLLAMA_HOST",), ()),
 }
 """The SDKs that Playhead redirects to its proxy by default, by the name of their upstream."""
 
@@ -58,13 +60,27 @@ class Redirection:
             urls[names[variable]] = url
 
         for variable in via:
+            if variable in names:
+                continue
             url = _read_url(environment, variable)
             if not url:
                 raise PlayheadError(f"{variable} is not set, so its service cannot be recorded. Set it to the URL.")
-            if variable not in names:
-                names[variable] = _upstream_name_for(variable)
-                urls[names[variable]] = url
+            names[variable] = _upstream_name_for(variable)
+            urls[names[variable]] = url
         return cls(names, urls)
+
+    def avoid_repurposed_upstreams(self, config: Config) -> Self:
+        """Give a variable an upstream of its own if the settings use its usual one for another API.
+
+        For example, `ollama` may name Ollama's `/v1`, under which Ollama's own client finds nothing.
+        """
+        names = dict(self.upstream_names)
+        urls = dict(self.upstream_urls)
+        for variable, name in self.upstream_names.items():
+            if not offers_makers_apis(name, config.upstreams[name].url):
+                names[variable] = _upstream_name_for(variable)
+                urls[names[variable]] = urls.pop(name, BUILT_IN_UPSTREAMS[name])
+        return type(self)(names, urls)
 
     @property
     def paths(self) -> dict[str, str]:
@@ -79,6 +95,11 @@ class Redirection:
     def custom_paths(self) -> dict[str, str]:
         """The paths that a tape must remember, since a replay would not point those variables by itself."""
         return {variable: path for variable, path in self.paths.items() if path not in SDKS}
+
+
+def url_in(variables: Mapping[str, str], variable: str) -> str:
+    """Return a variable's value as its SDK reads it, which may add a scheme or a port. It is empty if not set."""
+    return complete_url(SDK_URL_VARIABLES.get(variable, ""), variables.get(variable, "").strip())
 
 
 def url_ending(url: str) -> str:
@@ -101,7 +122,8 @@ def find_dotenv_urls(
 
     `overridden` are the upstreams whose URL a flag has given.
     """
-    added = {variable: url for variable, url in dotenv.items() if not environment.get(variable) and is_http_url(url)}
+    unset = {variable: url_in(dotenv, variable) for variable in dotenv if not environment.get(variable)}
+    added = {variable: url for variable, url in unset.items() if is_http_url(url)}
     urls = {variable: added[variable] for variable in via if variable in added}
     for variable, name in SDK_URL_VARIABLES.items():
         if variable not in added or name in overridden:
@@ -144,7 +166,7 @@ def point_at_proxy(
 
 
 def _read_url(environment: Mapping[str, str], variable: str) -> str:
-    url = environment.get(variable, "").strip()
+    url = url_in(environment, variable)
     if url and not is_http_url(url):
         raise PlayheadError(f"{variable} does not hold a URL. Set it like http://127.0.0.1:8080/v1, or unset it.")
     return url

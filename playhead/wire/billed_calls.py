@@ -23,7 +23,8 @@ _ALWAYS_BILLED = re.compile(
 )
 # These paths are billed at a model provider, but other services may use them too.
 _BILLED_IF_PROVIDER = re.compile(
-    r"(?:/(?:completions|rerank|embed|chat|generate|ocr|videos|remix|batches|interactions|cachedContents)"
+    r"(?:/(?:completions|rerank|ocr|videos|remix|batches|cachedContents)"
+    r"|(?<!/api)/(?:embed|chat|generate)"  # Under /api, a call that is not parsed only loads one of Ollama's models.
     r"|/(?:runs|submit_tool_outputs|fine_tuning/jobs)|:(?:predict|predictLongRunning))$"
 )
 _PROVIDER_SDK_AGENT = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic\w*)/|google-genai")

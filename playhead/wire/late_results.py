@@ -16,15 +16,19 @@ from msgspec.structs import replace
 
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Fault, Request, get_header
+from playhead.schemas.messages import Api
 from playhead.wire import mcp
-from playhead.wire.neutral import Finish
+from playhead.wire.neutral import Finish, ModelResponse
 from playhead.wire.paths import bare_path
-from playhead.wire.providers.registry import RESPONSES_API
+from playhead.wire.providers.registry import PROVIDERS
 from playhead.wire.responses import parse_response
 from playhead.wire.streams import find_event_ids
 from playhead.wire.values import as_dict, as_str
 
-_RESPONSE_PATHS = {"GET": re.compile(r"/responses/([^/]+)$"), "POST": re.compile(r"/responses/([^/]+)/cancel$")}
+_RESULT_PATHS = {
+    "GET": re.compile(r"(?P<collection>/[^/]+)/(?P<id>[^/]+)$"),
+    "POST": re.compile(r"(?P<collection>/[^/]+)/(?P<id>[^/]+)/cancel$"),
+}
 _MAX_RESUME_POINTS = 8  # A client resumes after the last event that it got, which is one of the last few.
 _MAX_ERROR_LENGTH = 2000
 
@@ -47,11 +51,32 @@ def find_request_handle(upstream: str, request: Request, rpc: mcp.Rpc | None) ->
         if task_id and rpc.method.startswith("tasks/"):
             return Handle("task", task_id, upstream)
         return None
-    pattern = _RESPONSE_PATHS.get(request.method)
-    if pattern is None:
+    fetched = _find_fetched_response(request)
+    return Handle("response", fetched.id) if fetched else None
+
+
+class _FetchedResponse(NamedTuple):
+    """A response that a request fetches or cancels."""
+
+    api: Api
+    id: str
+
+
+def _find_fetched_response(request: Request) -> _FetchedResponse | None:
+    pattern = _RESULT_PATHS.get(request.method)
+    match = pattern and pattern.search(bare_path(request))
+    if not match:
         return None
-    match = pattern.search(bare_path(request))
-    return Handle("response", match[1]) if match else None
+    for provider in PROVIDERS.values():
+        if provider.stores_every_response and match["collection"] in provider.path_suffixes:
+            return _FetchedResponse(provider.name, match["id"])
+    return None
+
+
+def _parse_fetched_response(request: Request, body: bytes) -> ModelResponse:
+    fetched = _find_fetched_response(request)
+    assert fetched
+    return parse_response(fetched.api, body)
 
 
 def find_mcp_handles(exchange: Exchange, rpc: mcp.Rpc) -> list[Handle]:
@@ -84,7 +109,7 @@ def extract_result(later: Exchange, handle: Handle, method: str | None) -> bytes
     if handle.kind == "stream":
         return response.body
     if handle.kind == "response":
-        parsed = parse_response(RESPONSES_API, response.body)
+        parsed = _parse_fetched_response(later.request, response.body)
         has_ended = parsed.complete and parsed.finish_reason and parsed.finish is not Finish.PENDING
         return response.body if has_ended else None
     message = mcp.find_response(response.body)
@@ -93,10 +118,10 @@ def extract_result(later: Exchange, handle: Handle, method: str | None) -> bytes
     return jsontext.dumps(message) if message else None
 
 
-def find_failure(result: bytes, handle: Handle) -> Fault | None:
+def find_failure(later: Exchange, result: bytes, handle: Handle) -> Fault | None:
     """Return the error in a late result. A task that failed or was cancelled counts as an error."""
     if handle.kind == "response":
-        return parse_response(RESPONSES_API, result).error
+        return _parse_fetched_response(later.request, result).error
     if handle.kind == "task":
         outcome = mcp.parse_tool_outcome("mcp", result)
         if outcome and outcome.is_error:

@@ -129,12 +129,13 @@ class Finish(enum.Enum):
 _WHOLE_REASONS = (
     *("stop", "tool_calls", "function_call", "completed"),  # OpenAI, and Gemini's STOP
     *("end_turn", "stop_sequence", "tool_use", "pause_turn", "compaction"),  # Anthropic
+    "requires_action",  # Gemini's Interactions API, after a tool call
     *("eos", "eos_token", "end", "complete", "normal", "tool_call"),  # servers that imitate OpenAI
 )
 _PENDING_REASONS = ("queued", "in_progress")
 _TRUNCATED_REASONS = (
     *("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
-    *("max_messages", "reasoning_deadline_exceeded", "server_timeout", "continuation"),
+    *("max_messages", "reasoning_deadline_exceeded", "server_timeout", "continuation", "requires_continuation"),
 )
 _FILTERED_REASONS = (
     *("refusal", "content_filter", "content_filtered", "guardrail_intervened", "sensitive"),
@@ -142,7 +143,7 @@ _FILTERED_REASONS = (
     *("image_safety", "image_recitation", "image_prohibited_content", "pup_limited_disabled"),
 )
 _FAILED_REASONS = (
-    *("error", "failed", "cancelled", "incomplete", "steered", "schema_enforcement_failed"),
+    *("error", "failed", "cancelled", "incomplete", "steered", "schema_enforcement_failed", "budget_exceeded"),
     *("language", "other", "image_other", "no_image", "malformed_function_call", "malformed_response"),
     *("unexpected_tool_call", "too_many_tool_calls", "missing_thought_signature", "blocked_reason_unspecified"),
 )

@@ -8,17 +8,28 @@ from collections.abc import Callable, Iterable, Mapping
 
 from playhead.formats.pieces import field_spans
 from playhead.schemas import jsontext
-from playhead.wire.values import Json, as_dict, as_list, as_str, camel_case_keys, first_count, load_object, optional_str
+from playhead.wire.values import (
+    Json,
+    as_dict,
+    as_list,
+    as_str,
+    camel_case_keys,
+    first_count,
+    load_object,
+    optional_str,
+    wrap_in_list,
+)
 
 OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _GENERATION_CONFIG_FIELDS = ("generationConfig", "generation_config")
 _STORED_SETUP_FIELDS = ("prompt", "cachedContent", "cached_content", "mcp_servers")
+_EMPTY_VALUE = re.compile(rb'null|""|\[\s*\]')
 _CLAUDE_CODE_USER = re.compile(r"user_(?P<device>[^_]+)_account_(?P<account>[^_]*)_session_(?P<session>[^_]+)")
 
 PROMPT_OPTION_FIELDS = frozenset(
     {
         *("model", "conversation", "thread", "previous_response_id", "user", "safety_identifier", "metadata"),
-        *("tool_choice", "function_call", "toolConfig", "tool_config"),
+        *("tool_choice", "function_call", "toolConfig", "tool_config", "options"),
         *OUTPUT_LIMIT_FIELDS,
         *_GENERATION_CONFIG_FIELDS,
         *_STORED_SETUP_FIELDS,
@@ -37,6 +48,19 @@ def read_fields(body: bytes, names: Iterable[str]) -> Json:
     return {name: jsontext.loads_or_none(body[slice(*spans[name])]) for name in names if name in spans}
 
 
+def may_have_fields(body: bytes, *names: str) -> bool:
+    """Whether a body has these top-level fields, and none of them is empty.
+
+    An empty body may have them, because a stored request is kept apart from its body.
+    """
+    if not body:
+        return True
+    spans = field_spans(body)
+    if spans is None:
+        return all(map(load_object(body).get, names))
+    return all(name in spans and not _EMPTY_VALUE.fullmatch(body, *spans[name]) for name in names)
+
+
 def generation_config(options: Json) -> Json:
     """Return Gemini's `generationConfig`, with its keys in camelCase."""
     return camel_case_keys(camel_case_keys(options).get("generationConfig"))
@@ -48,10 +72,27 @@ def function_calling_config(options: Json) -> Json:
     return camel_case_keys(tool_config.get("functionCallingConfig"))
 
 
+def interaction_tool_choice(options: Json) -> tuple[str, list[str]]:
+    """Return the mode of the tool choice in Gemini's Interactions API, and the tools that it is limited to."""
+    choice = generation_config(options).get("toolChoice")
+    allowed = as_dict(as_dict(choice).get("allowed_tools"))
+    names = [as_str(name) for name in as_list(allowed.get("tools"))]
+    return as_str(choice) or as_str(allowed.get("mode")), names
+
+
+def interaction_json_format(options: Json) -> Json:
+    """Return the response format that asks Gemini's Interactions API for JSON, or an empty object."""
+    for format in map(as_dict, wrap_in_list(options.get("response_format"))):
+        if format.get("mime_type") == "application/json":
+            return format
+    return {}
+
+
 def find_output_limit(options: Json) -> int | None:
     """Return the most tokens that the request lets the model write."""
     limits = map(options.get, OUTPUT_LIMIT_FIELDS)
-    return first_count(*limits, generation_config(options).get("maxOutputTokens"))
+    ollama_limit = as_dict(options.get("options")).get("num_predict")
+    return first_count(*limits, generation_config(options).get("maxOutputTokens"), ollama_limit)
 
 
 def find_user_and_session(options: Json) -> tuple[str | None, str | None]:
@@ -127,6 +168,8 @@ def wants_json(options: Json) -> bool:
     """Whether the request asks for output in JSON."""
     if generation_config(options).get("responseMimeType") == "application/json":
         return True
+    if interaction_json_format(options) or options.get("format") == "json" or as_dict(options.get("format")):
+        return True
     formats = (
         options.get("response_format"),
         options.get("output_format"),
@@ -167,9 +210,10 @@ def _output_limit_edits(limit: int) -> dict[str, _Edit]:
         return b"%d" % limit if requested > limit else value
 
     def lower_in_config(config: bytes) -> bytes:
-        return _edit_fields(config, {"maxOutputTokens": lower, "max_output_tokens": lower})
+        return _edit_fields(config, {"maxOutputTokens": lower, "max_output_tokens": lower, "num_predict": lower})
 
-    return dict.fromkeys(OUTPUT_LIMIT_FIELDS, lower) | dict.fromkeys(_GENERATION_CONFIG_FIELDS, lower_in_config)
+    config_fields = (*_GENERATION_CONFIG_FIELDS, "options")
+    return dict.fromkeys(OUTPUT_LIMIT_FIELDS, lower) | dict.fromkeys(config_fields, lower_in_config)
 
 
 def _add_missing_model(body: bytes, model: str) -> bytes:

@@ -22,7 +22,6 @@ from playhead.wire.options import (
     read_fields,
     wants_json,
 )
-from playhead.wire.paths import streams_by_path
 from playhead.wire.providers.base import ItemParser, Provider, parse_items
 from playhead.wire.providers.registry import detect_api, get_provider
 from playhead.wire.values import Json, as_dict, find_media, first_count, is_uploaded, optional_str, wrap_in_list
@@ -36,7 +35,7 @@ _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_ATTACHMENT = 500
 _REQUIREMENT_FIELDS = (
     *("stream", "thread", "thinking", "prompt", "cachedContent", "cached_content", "container"),
-    *("response_format", "text", "output_format", "output_config", "generationConfig", "generation_config"),
+    *("response_format", "format", "text", "output_format", "output_config", "generationConfig", "generation_config"),
 )
 _ID_FIELD = re.compile(rb'"id"\s*:\s*"([^"\\]{1,2000})"')
 _MAX_STATE_IDS = 50
@@ -207,7 +206,7 @@ def read_requirements(reader: PromptReader, api: Api, request: Request) -> Requi
         input_tokens=input_tokens,
         max_output_tokens=prompt.max_output_tokens,
         min_output_tokens=thinking_budget + 1 if thinking_budget else 0,
-        streams=options.get("stream") is True or streams_by_path(request),
+        streams=provider.asks_for_stream(request, options),
         task=prompt.task,
         state=_find_state(provider, prompt, options, attachments),
         leaves_state=provider.stores_every_response or bool(options.get("thread")),

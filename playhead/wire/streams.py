@@ -1,4 +1,4 @@
-"""Splits a streamed response into events: server-sent events of any size, a JSON array, or AWS's frames.
+"""Splits a streamed response into events: server-sent events of any size, JSON lines, a JSON array, or AWS's frames.
 
 The format is recognised by the bytes, because servers send the wrong content type.
 """
@@ -24,6 +24,8 @@ _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 _ID_LINE = re.compile(rb"(?:^|[\r\n])id:([^\r\n]+)")
 _SSE_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data:|event:|id:|retry:|:)")
 _ARRAY_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
+_OBJECT_START = re.compile(rb"\s*\{")
+_LINE = re.compile(rb"[^\r\n]+")
 _NEXT_ARRAY_ELEMENT = re.compile(r"[\s,]*+(?=\{)")
 
 
@@ -69,13 +71,38 @@ class SseSplitter:
         return bytes(self._buffer)
 
 
+class LineSplitter:
+    """Cuts a stream into whole lines, wherever its chunks happen to end."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """Return the lines that this chunk completes, each with its line break."""
+        ended, line_break, unended = chunk.rpartition(b"\n")
+        if not line_break:
+            self._buffer += chunk
+            return []
+        lines = bytes(self._buffer + ended).split(b"\n")
+        self._buffer = bytearray(unended)
+        return [line + b"\n" for line in lines]
+
+
+def is_json_lines(body: bytes) -> bool:
+    """Whether a body is several JSON objects, one on each line. No single document has two objects in a row."""
+    line_end = body.find(b"\n")
+    if line_end < 0 or not body.startswith(b"{"):
+        return False
+    return body.endswith((b"}", b"}\r"), 0, line_end) and bool(_OBJECT_START.match(body, line_end))
+
+
 def is_sse(body: bytes) -> bool:
     return bool(_SSE_START.match(body))
 
 
 def is_stream(body: bytes) -> bool:
     """Whether a body is a stream in any format."""
-    return is_sse(body) or bool(_ARRAY_START.match(body)) or frames.is_framed(body)
+    return is_sse(body) or bool(_ARRAY_START.match(body)) or frames.is_framed(body) or is_json_lines(body)
 
 
 def without_partial_line(body: bytes) -> bytes:
@@ -145,12 +172,23 @@ def iter_json_events(body: bytes) -> Iterator[JsonEvent]:
     if array_start := _ARRAY_START.match(body):
         yield from _iter_array_elements(body, array_start.end())
         return
+    if is_json_lines(body):
+        yield from iter_json_lines(body)
+        return
     for event in iter_sse_events(body):
         for data, value in _split_documents(event.data):
             if data.strip() == _DONE:
                 yield JsonEvent(None, event.end)
             elif (document := _build_document(event.name, data, value)) is not None:
                 yield JsonEvent(document, event.end)
+
+
+def iter_json_lines(body: bytes) -> Iterator[JsonEvent]:
+    """Yield the events of a stream that has one JSON object on each line."""
+    for line in _LINE.finditer(body):
+        document = _build_document("", line[0], jsontext.loads_or_none(line[0]))
+        if document is not None:
+            yield JsonEvent(document, line.end())
 
 
 def _split_documents(data: bytes) -> list[tuple[bytes, Any]]:

@@ -332,7 +332,7 @@ class StepReader:
             return reading
         records = self.index.find(hash_strings(*handle), request.placement.run)
         if not records:  # there is no other step to show a failure on
-            return Reading(replace(step, error=step.error or find_failure(result, handle)), reading.facts)
+            return Reading(replace(step, error=step.error or find_failure(exchange, result, handle)), reading.facts)
         # An MCP task's status may have completed the call already, but its result says more.
         if records[-1].is_pending or step.rpc == mcp.TASK_RESULT:
             self._complete(records[-1], exchange, handle, result)

@@ -53,6 +53,14 @@ class Provider(ABC):
         """Whether a POST request is a call of this API. `path` is its `paths.bare_path`."""
         return path.endswith(self.path_suffixes)
 
+    def complete_url(self, address: str) -> str:
+        """Turn the address of this API's server into a URL, if its clients accept a shorter form."""
+        return address
+
+    def is_offered_at(self, base_url: str) -> bool:
+        """Whether this API can be reached under a base URL that leads to its maker's server."""
+        return True
+
     def model_in_path(self, request: Request) -> str | None:
         return paths.model_in_path(request)
 
@@ -110,6 +118,10 @@ class Provider(ABC):
             hidden_tools=options.has_hidden_tools(fields),
         )
 
+    def asks_for_stream(self, request: Request, fields: Json) -> bool:
+        """Whether a request wants its response as a stream. `fields` has the body's `stream`."""
+        return fields.get("stream") is True or paths.streams_by_path(request)
+
     def without_volatile_fields(self, body: Json) -> Json:
         """Remove whatever clients change on every request, so that a replay can match the request. `body` may be
         modified.
@@ -152,8 +164,11 @@ class Provider(ABC):
 
     # Usage, prices and telemetry
 
-    price_list_id: ClassVar[str] = "openai"
-    """The maker's id in genai-prices. Its prices apply if the upstream's host has no prices of its own."""
+    price_list_id: ClassVar[str | None] = "openai"
+    """The maker's id in genai-prices. Its prices apply if the upstream's host has no prices of its own.
+
+    It is None for a server that users run themselves, where a model's name says nothing about its price.
+    """
     has_explicit_cache: ClassVar[bool] = False
     """Whether the provider caches only what a request marks for caching, and reports how many tokens it cached."""
     streams_usage_on_request: ClassVar[bool] = False
@@ -180,7 +195,7 @@ class Provider(ABC):
     keeps_history: ClassVar[bool] = False
     """Whether a request can name an earlier response in place of repeating the history."""
     stores_every_response: ClassVar[bool] = False
-    """Whether the provider keeps a response without being asked to."""
+    """Whether the provider keeps a response without being asked to. A client fetches it with `/ID` after the path."""
     continuation_field: ClassVar[str] = "previous_response_id"
     """The field that names the earlier response, for messages to the user."""
     inherited_fields: ClassVar[tuple[str, ...]] = ()

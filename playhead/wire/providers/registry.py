@@ -8,7 +8,15 @@ from playhead.schemas.messages import Api
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import ModelResponse
 from playhead.wire.paths import bare_path
-from playhead.wire.providers import anthropic, gemini, openai_chat, openai_embeddings, openai_responses
+from playhead.wire.providers import (
+    anthropic,
+    gemini,
+    gemini_interactions,
+    ollama,
+    openai_chat,
+    openai_embeddings,
+    openai_responses,
+)
 from playhead.wire.providers.base import ItemParser, Provider
 from playhead.wire.translation.base import Translation
 from playhead.wire.values import Json
@@ -20,6 +28,10 @@ PROVIDERS: dict[Api, Provider] = {
         openai_responses.OpenAIResponsesProvider(),
         anthropic.AnthropicProvider(),
         gemini.GeminiProvider(),
+        gemini_interactions.GeminiInteractionsProvider(),
+        ollama.OllamaChatProvider(),
+        ollama.OllamaGenerateProvider(),
+        ollama.OllamaEmbedProvider(),
         openai_embeddings.OpenAIEmbeddingsProvider(),
     )
 }
@@ -98,6 +110,19 @@ def embedding_apis() -> list[Api]:
 def apis_of_upstream(name: str) -> list[Api]:
     """List the APIs whose maker runs the built-in upstream of this name."""
     return [provider.name for provider in PROVIDERS.values() if provider.upstream == name]
+
+
+def complete_url(upstream: str, address: str) -> str:
+    """Turn an address into a URL, if the clients of this built-in upstream accept it in a shorter form."""
+    apis = apis_of_upstream(upstream)
+    if not apis or not address:
+        return address
+    return get_provider(apis[0]).complete_url(address)
+
+
+def offers_makers_apis(upstream: str, url: str) -> bool:
+    """Whether a built-in upstream still has its maker's APIs when it is given this URL."""
+    return all(get_provider(api).is_offered_at(url) for api in apis_of_upstream(upstream))
 
 
 def protocol_headers() -> set[str]:

@@ -12,7 +12,6 @@ from playhead.schemas import jsontext
 from playhead.schemas.exchange import Headers, Request
 from playhead.schemas.messages import Message
 from playhead.wire.neutral import ModelRequest, OutgoingResponse, RequestChanges, ToolChoice
-from playhead.wire.paths import streams_by_path
 from playhead.wire.providers.base import Provider
 from playhead.wire.translation.writer import OutputPart, StreamWriter
 from playhead.wire.values import Json, as_dict, as_list, pop_path, set_path
@@ -219,7 +218,7 @@ class Translation(ABC):
 
     def detect_framing(self, request: Request, body: Json) -> Framing:
         """Tell how a request wants its response to be sent."""
-        if body.get("stream") is True or streams_by_path(request):
+        if self.provider.asks_for_stream(request, body):
             return "sse"
         return "json"
 

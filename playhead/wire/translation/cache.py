@@ -13,7 +13,7 @@ from playhead.wire.streams import is_stream
 from playhead.wire.translation.base import Translation
 from playhead.wire.values import Json, as_dict, as_dicts, as_str, load_object, without_keys
 
-_HISTORY_ID_FIELDS = ("previous_response_id", "conversation", "thread")
+_HISTORY_ID_FIELDS = ("previous_response_id", "previous_interaction_id", "conversation", "thread")
 
 
 class UnknownHistoryError(Exception):

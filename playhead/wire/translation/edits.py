@@ -15,12 +15,13 @@ from playhead.wire.providers.openai_chat_translation import LIMIT_FIELDS, rename
 from playhead.wire.providers.registry import get_translation
 from playhead.wire.translation.base import SAMPLING_PARAMETERS
 from playhead.wire.translation.history import to_standard_base64
-from playhead.wire.values import Json, as_dict, pop_path
+from playhead.wire.values import Json, as_dict, pop_path, wrap_in_list
 
 # The strings in these fields are ids, attachments or signed thinking. Changing them would break the request.
 _PROTECTED_FIELDS = frozenset(
     {"model", "type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "previous_response_id"}
     | {"data", "signature", "thoughtSignature", "thought_signature", "encrypted_content", "thinking"}
+    | {"images", "previous_interaction_id"}
 )
 _TOOL_CONTAINERS = ("function", "custom", "tools", "functionDeclarations", "function_declarations")
 TEXT_CONTAINERS = ("content", "parts", "text")
@@ -44,7 +45,8 @@ def replace_text(value: Any, old: str, new: str) -> Any:
     if isinstance(value, dict):
         replaced = dict(value)
         for name, inner in value.items():
-            if name not in _PROTECTED_FIELDS or not isinstance(inner, str):
+            is_text = all(isinstance(element, str) for element in wrap_in_list(inner))
+            if name not in _PROTECTED_FIELDS or not is_text:
                 replaced[name] = replace_text(inner, old, new)
         return replaced
     if isinstance(value, str) and not value.startswith("data:"):
@@ -105,7 +107,7 @@ def _map_user_texts(api: Api, body: Json, change: Callable[[str], str]) -> Json:
     translation = get_translation(api)
     history = translation.get_history(body)
     for index, item in enumerate(history):
-        if as_dict(item).get("role", "user") == "user":
+        if any(message.role == "user" for message in translation.parse_history(item)):
             history[index] = visit(item)
     return translation.with_history(body, history)
 

@@ -49,7 +49,7 @@ _TEXT_TOOL_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"
 _STOP_REASONS: dict[Finish, StopReason] = {Finish.WHOLE: "stop", Finish.TRUNCATED: "length", Finish.FILTERED: "filter"}
 
 # These objects only group options, so their members are reported one by one.
-_OPTION_GROUPS = ("generationConfig", "output_config", "text", "reasoning")
+_OPTION_GROUPS = ("generationConfig", "generation_config", "options", "output_config", "text", "reasoning")
 # Leaving these out changes nothing, so it is not reported.
 _DEFAULT_OPTIONS: tuple[tuple[str, Any], ...] = (
     ("n", 1),
