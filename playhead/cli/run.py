@@ -77,6 +77,9 @@ def run(
     environment = CommandEnvironment(command, Path(), os.environ, via, overridden)
     redirection = Redirection.from_environment(environment.with_dotenv_urls, via)
     config = load_config(home, os.environ, settings.config_file, overridden, redirection.upstream_urls)
+    if (adjusted := redirection.avoid_repurposed_upstreams(config)) != redirection:
+        redirection = adjusted
+        config = load_config(home, os.environ, settings.config_file, overridden, redirection.upstream_urls)
     scrubber = Scrubber(environment.secrets, Redactor.from_settings(config.redact))
     for variable, url in environment.dotenv_urls.items():
         print_message(f"playhead: {variable} is {scrubber.scrub_url(url)}, from {environment.dotenv.path}")

@@ -31,7 +31,7 @@ from playhead.proxy.asgi import json_headers
 from playhead.proxy.transports.base import BufferedResponse, PreparedCall, ResponseStream, Transport, WrappingTransport
 from playhead.schemas.exchange import Request
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
-from playhead.session.environment import SDKS, Redirection, find_dotenv_urls
+from playhead.session.environment import SDKS, Redirection, find_dotenv_urls, url_in
 from playhead.wire.providers.registry import detect_api, get_provider
 
 log = logging.getLogger(__name__)
@@ -319,7 +319,7 @@ class DotenvTransport(WrappingTransport):
 
     def _url_in(self, values: Mapping[str, str], upstream: str, default_url: str) -> str | None:
         """Return the base URL that a file gives an upstream. Return `default_url` if the file's URL changes nothing."""
-        urls = (values.get(variable, "") for variable in SDKS[upstream].urls)
+        urls = (url_in(values, variable) for variable in SDKS[upstream].urls)
         url = next(filter(is_http_url, urls), None)
         if url is None:
             return None
