@@ -5,10 +5,14 @@ a change in the user's task, in the project's instructions or in a command's out
 """
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from playhead.schemas.exchange import Headers, get_header
+from playhead.schemas.messages import Api, Message, TextPart
+from playhead.wire.neutral import Prompt
+from playhead.wire.providers.registry import get_provider
 
 
 class VolatileValue(Struct, frozen=True):
@@ -24,12 +28,32 @@ class VolatileValue(Struct, frozen=True):
     """Whether it names something, as a folder or an id does. A name recurs elsewhere, also in the model's calls."""
 
 
+class BoilerplateBlock(Struct, frozen=True):
+    """A kind of text that a client adds to the user's messages."""
+
+    label: str
+    """What a transcript calls it."""
+    opening: str
+    closing: str
+    stands_alone: bool = False
+    """Whether it counts only in a text with no other words, because users write the same tag in their own prompts."""
+
+
+def _tagged(*tags: str, stands_alone: bool = False) -> tuple[BoilerplateBlock, ...]:
+    return tuple(BoilerplateBlock(tag, f"<{tag}>", f"</{tag}>", stands_alone) for tag in tags)
+
+
 class CodingAgent(Struct, frozen=True, kw_only=True):
     """A coding agent, as its requests show it."""
 
     name: str
     user_agent: re.Pattern[str]
     """Matches the start of its `User-Agent` header."""
+    openings: tuple[str, ...]
+    """How the texts of its own prompt begin. They identify it where the header is missing, as behind a gateway."""
+    boilerplate: tuple[BoilerplateBlock, ...]
+    flagging_tools: tuple[str, ...] = ()
+    """Its shell tools that report every failure with the API's error flag."""
     volatile_values: tuple[VolatileValue, ...]
 
 
@@ -47,6 +71,14 @@ _IN_CONTEXT = r"(?s)\A<system-reminder>\nAs you answer the user's questions"
 CLAUDE_CODE = CodingAgent(
     name="Claude Code",
     user_agent=re.compile("claude-cli/"),
+    openings=("You are Claude Code", "You are an agent for Claude Code"),
+    boilerplate=(
+        *_tagged("system-reminder", "available-deferred-tools", "task-notification", "user-prompt-submit-hook"),
+        *_tagged("ide_opened_file", "ide_selection", "bash-input", "bash-stdout", "bash-stderr"),
+        *_tagged("command-name", "command-message", "command-args"),
+        *_tagged("local-command-caveat", "local-command-stdout", "local-command-stderr"),
+    ),
+    flagging_tools=("Bash", "PowerShell"),
     volatile_values=(
         VolatileValue("date", _CLAUDE_TEXTS, rf"{_IN_ENVIRONMENT}.*?\nToday's date(?: is|:) {_DATE}"),
         VolatileValue("date", _CLAUDE_TEXTS, rf"\A<system-reminder>\nToday's date is {_DATE}"),
@@ -81,6 +113,15 @@ _IN_RESULT_HEADER = r"\A(?:Chunk ID: |Exit code: |Script |Wall time)(?:(?!Output
 CODEX = CodingAgent(
     name="Codex",
     user_agent=re.compile(r"[Cc]odex[\w -]*/"),
+    openings=("You are Codex", "You are a coding agent running in the Codex CLI", "<environment_context>\n  <cwd>"),
+    boilerplate=(
+        BoilerplateBlock("AGENTS.md", "# AGENTS.md instructions", "</INSTRUCTIONS>"),
+        BoilerplateBlock("IDE context", "# Context from my IDE setup:", "## My request for Codex:"),
+        BoilerplateBlock("skill", "<skill>\n<name>", "</skill>", stands_alone=True),
+        *_tagged("environment_context", "turn_aborted", "subagent_notification", "user_shell_command"),
+        *_tagged("recommended_plugins"),
+        *_tagged("user_instructions", stands_alone=True),
+    ),
     volatile_values=(
         VolatileValue("date", _CODEX_TEXTS, rf"{_IN_ENVIRONMENT_CONTEXT}<current_date>{_DATE}"),
         VolatileValue("time zone", _CODEX_TEXTS, rf"{_IN_ENVIRONMENT_CONTEXT}<timezone>([^<]+)"),
@@ -108,9 +149,43 @@ CODEX = CodingAgent(
 )
 
 CODING_AGENTS = (CLAUDE_CODE, CODEX)
+# Boilerplate is told by its text alone, whichever client sends it. The last two tags are Cline's and Gemini CLI's.
+BOILERPLATE = (*CLAUDE_CODE.boilerplate, *CODEX.boilerplate, *_tagged("environment_details", "session_context"))
+_MAX_OPENING_MESSAGES = 12
 
 
 def recognize_coding_agent(headers: Headers) -> CodingAgent | None:
     """Return the coding agent that sent a request with these headers, if it is a known one."""
     user_agent = get_header(headers, "user-agent") or ""
     return next((agent for agent in CODING_AGENTS if agent.user_agent.match(user_agent)), None)
+
+
+def find_prompt_owner(headers: Headers, messages: Sequence[Message]) -> CodingAgent | None:
+    """Return the coding agent that wrote a request's system prompt and tools. None means that the user did."""
+    if agent := recognize_coding_agent(headers):
+        return agent
+    for message in messages[:_MAX_OPENING_MESSAGES]:
+        if message.role == "assistant":
+            break
+        texts = [part.text for part in message.parts if isinstance(part, TextPart)]
+        for agent in CODING_AGENTS:
+            if any(text.startswith(agent.openings) for text in texts):
+                return agent
+    return None
+
+
+def list_flagging_tools(api: Api | None) -> list[str]:
+    """List the tools whose result is a failure only if it has the error flag. Some APIs have no such flag."""
+    if not api or not get_provider(api).flags_tool_errors:
+        return []
+    return [name for agent in CODING_AGENTS for name in agent.flagging_tools]
+
+
+def is_side_call_of_coding_agent(headers: Headers, prompt: Prompt) -> bool:
+    """Whether a coding agent sent a request for its own ends, such as to check its quota or to name the session.
+
+    The agent's work on a task comes with tools, or at least with boilerplate.
+    """
+    if prompt.tools or prompt.hidden_tools or not recognize_coding_agent(headers):
+        return False
+    return not (prompt.task or "").lstrip().startswith(tuple(block.opening for block in BOILERPLATE))

@@ -17,9 +17,10 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from playhead.analysis.boilerplate import own_words
+from playhead.analysis.coding_agents import is_side_call_of_coding_agent
 from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.analysis.reading.tool_results import is_text_result
-from playhead.analysis.user_text import without_injected_context
 from playhead.formats.recording import Recording
 from playhead.schemas.messages import Message
 from playhead.schemas.readings import tool_step_id
@@ -184,8 +185,15 @@ class _DialogueReader:
                 entries.append(ConversationEntry("user", user_text, step.id))
             entries += [ConversationEntry("assistant", text, step.id) for text in self._answers(step)]
             before = prompt
-        is_side_call = length == 1 and _has_side_task(before)
+        is_side_call = length == 1 and (_has_side_task(before) or self._serves_coding_agent(last, before))
         return _Thread(steps[0], last, Conversation(tuple(entries)), is_side_call)
+
+    def _serves_coding_agent(self, step: Step, prompt: Prompt) -> bool:
+        call = self._recording.call(step.id)
+        if not call:
+            return False
+        exchange, _ = call
+        return is_side_call_of_coding_agent(exchange.request.headers, prompt)
 
     def _prompt(self, step: Step) -> Prompt:
         call = self._recording.call(step.id)
@@ -261,7 +269,7 @@ def _user_text(messages: Iterable[Message]) -> str:
     for message in messages:
         if message.role != "user":
             continue
-        text = without_injected_context(message.text)
+        text = own_words(message).strip()
         if not text and not message.results:
             text = " ".join(f"[{media.media_type}]" for media in find_media([message]))
         texts.append(text)

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.analysis.formatting import format_call, format_count, format_error, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
+from playhead.analysis.shell.commands import find_commands, is_shell_tool
 from playhead.schemas.exchange import HALT_FAULTS
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Finding, PathLink, Run, Step, ToolUse
@@ -67,7 +68,9 @@ def _consequences(run: Run, cause: Finding) -> list[PathLink]:
         return []
     if step.tool and not is_halt(cause):
         numbers = run.numbers
-        links = [*_abridge(_later_tool_calls(run, step, cause)), *_echo_to_model(run, step, cause)]
+        is_failed_command = cause.kind == "tool_error" and is_shell_tool(step.tool.name)
+        find_tries = _later_runs_of_command if is_failed_command else _later_tool_calls
+        links = [*_abridge(find_tries(run, step, cause)), *_echo_to_model(run, step, cause)]
         return sorted(links, key=lambda link: numbers[link.step or ""])
     return [*_later_attempts(run, step, cause), *_abridge(_call_retries(run, step)), *_echo_to_caller(run, step)]
 
@@ -169,8 +172,18 @@ def _later_tool_calls(run: Run, first: Step, cause: Finding) -> Iterator[PathLin
             yield PathLink("fallback", step.id, f"the model turned to another tool: {outcome}")
 
 
+def _later_runs_of_command(run: Run, first: Step, cause: Finding) -> Iterator[PathLink]:
+    """Yield the later tries of a shell's command. Other commands are other work, and not retries."""
+    assert first.tool
+    commands = set(find_commands(first.tool.name, first.tool.arguments))
+    errors = {finding.step: finding for finding in run.findings if finding.kind == "tool_error"}
+    for step in run.steps[first.n :]:
+        if step.tool and commands.intersection(find_commands(step.tool.name, step.tool.arguments)):
+            yield PathLink("retry", step.id, _tool_outcome(step.tool, errors.get(step.id), cause))
+
+
 def _tool_outcome(tool: ToolUse, error: Finding | None, cause: Finding) -> str:
-    call = format_call(tool.name, tool.arguments)
+    call = format_call(tool.name, "; ".join(find_commands(tool.name, tool.arguments)) or tool.arguments)
     if error:
         return f"{call} failed in the same way" if error.signature == cause.signature else error.message
     if tool.result is None:

@@ -1,25 +1,29 @@
 """Presents a run as a conversation, for the terminal and the dashboard.
 
 Each step becomes a `Turn`, and each part of a message becomes a `TranscriptLine`. In a transcript a turn shows only
-what is new at its step. On a step's own page it shows everything that was sent.
+what is new at its step. On a step's own page it shows everything that was sent. What a coding agent adds to the
+user's words is folded, and a transcript shows it after them.
 """
 
-import base64
-import hashlib
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from playhead.analysis.boilerplate import split_boilerplate
+from playhead.analysis.coding_agents import CodingAgent, find_prompt_owner, list_flagging_tools
 from playhead.analysis.error_path import SHOWN_ON_STEP
 from playhead.analysis.findings.summary import is_halt
 from playhead.analysis.formatting import format_headline
 from playhead.analysis.outline import ContextMeter, ContextUsage, OutlineRow, Round, Rounds, outline
 from playhead.analysis.reading.responses import response_message
-from playhead.analysis.reading.tool_errors import detect_failure
+from playhead.analysis.reading.tool_errors import CalledTool, read_outcome
+from playhead.analysis.shell.commands import find_searches
+from playhead.analysis.transcript_images import image_key
 from playhead.analysis.versions import diff_versions
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import Recording, with_request_body
@@ -27,6 +31,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.events import Exited
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import (
+    Api,
     MediaPart,
     Message,
     OtherPart,
@@ -38,7 +43,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Finding, Gate, Run, Step
+from playhead.schemas.runs import Finding, Gate, RequestedCall, Run, Step
 from playhead.schemas.stats import VersionText
 from playhead.wire import mcp
 from playhead.wire.neutral import Prompt
@@ -53,12 +58,6 @@ _FULL_TURN_LINE_CHARS = 200_000
 _FULL_TURN_CHARS = 2_000_000
 
 _IMAGE_MARKERS = (b"image/", b"image_generation")
-_IMAGE_SIGNATURES = {
-    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
-    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
-    "image/gif": re.compile(rb"GIF8[79]a"),
-    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
-}
 
 
 class TranscriptLine(Struct, frozen=True):
@@ -66,15 +65,18 @@ class TranscriptLine(Struct, frozen=True):
 
     kind: str
     """`system`, `user`, `assistant`, `thinking`, `refusal`, `call`, `result`, `error`, `attachment` or `other`. Also
-    `told`, for a result as the model got it if the tool returned something else, and `omitted`, for lines left out."""
+    `told`, for a result as the model got it if the tool returned something else, `injected`, for what a coding
+    agent added to a user's message, and `omitted`, for lines left out."""
     text: str
     """The part's text, which may be cut."""
     name: str | None = None
-    """The tool's name, or the kind of an `other` part."""
+    """The tool's name, the kind of an `other` part, or what a folded line holds."""
     clipped: int = 0
     """The number of characters that were cut from the text."""
     image: str | None = None
     """The key of an attachment that can be shown as an image."""
+    folded: bool = False
+    """Whether a coding agent wrote it and not the user, so that it is shown only on request."""
 
 
 class Turn(Struct, frozen=True):
@@ -119,13 +121,17 @@ class Transcript(Struct, frozen=True):
     """How the run went, in one sentence."""
 
 
-def build_transcript(run: Run, recording: Recording, rows: Sequence[OutlineRow] | None = None) -> Transcript:
+def build_transcript(
+    run: Run, recording: Recording, rows: Sequence[OutlineRow] | None = None, is_full: bool = False
+) -> Transcript:
     """Build the transcript of a run, or of some `rows` of its outline. For those rows, `recording` needs to hold only
-    their `required_exchanges`.
+    their `required_exchanges`. With `is_full`, no text is cut.
     """
     if rows is None:
         rows = list(outline(run))
     limit = min(_MAX_LINE_CHARS, max(MIN_LINE_CHARS, _TRANSCRIPT_CHARS // (2 * len(rows) + 1)))
+    if is_full:
+        limit = sys.maxsize
     builder = TurnBuilder(run, recording, limit)
     whole_turns = {row.step.id: builder.build(row.step) for row in sorted(rows, key=lambda row: row.step.n)}
     findings: defaultdict[str | None, list[Finding]] = defaultdict(list)
@@ -140,11 +146,23 @@ def build_transcript(run: Run, recording: Recording, rows: Sequence[OutlineRow] 
     turns = []
     for step, depth, heading in rows:
         turn = whole_turns[step.id]
-        turn = replace(turn, sent=clip_lines(turn.sent, limit), received=clip_lines(turn.received, limit))
+        turn = replace(
+            turn, sent=clip_lines(_gather_folded(turn.sent), limit), received=clip_lines(turn.received, limit)
+        )
         turn = replace(turn, step=_without_result(step), depth=depth, heading=heading)
         turns.append(replace(turn, findings=findings[step.id], gates=gates[step.id], round=rounds.get(step)))
     exited = Exited.find_latest(recording.events)
     return Transcript(replace(run, steps=()), turns, run.numbers, exited.stderr if exited else "", format_headline(run))
+
+
+def _gather_folded(lines: list[TranscriptLine]) -> list[TranscriptLine]:
+    """Put the folded lines last, and join those of each kind, so that the user's words come first."""
+    gathered = [line for line in lines if not line.folded]
+    for kind in ("injected", "system"):
+        if folded := [line for line in lines if line.folded and line.kind == kind]:
+            names = ", ".join(dict.fromkeys(line.name or "" for line in folded))
+            gathered.append(TranscriptLine(kind, "\n\n".join(line.text for line in folded), names, folded=True))
+    return gathered
 
 
 def _without_result(step: Step) -> Step:
@@ -168,7 +186,9 @@ def build_full_turn(step: Step, recording: Recording) -> Turn:
     else:
         [(exchange, body)] = recording.calls()
         prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
-        sent = _message_lines(prompt.messages, _tool_names(prompt.messages))
+        calls = {call.id: call for message in prompt.messages for call in message.calls}
+        owner = find_prompt_owner(exchange.request.headers, prompt.messages)
+        sent = _LineWriter(step.api, calls, owner).write(prompt.messages)
         turn = Turn(
             step,
             sent=sent or _raw_lines("request", body.join(), _FULL_TURN_LINE_CHARS),
@@ -185,13 +205,6 @@ def build_full_turn(step: Step, recording: Recording) -> Turn:
 
 def _tool_turn(step: Step) -> Turn:
     return Turn(step, sent=argument_lines(step), tools=[], received=outcome_lines(step))
-
-
-def _tool_names(messages: Sequence[Message]) -> dict[str | None, str]:
-    names: dict[str | None, str] = {}
-    for message in messages:
-        names |= {call.id: call.name for call in message.calls}
-    return names
 
 
 class _Baseline(NamedTuple):
@@ -227,12 +240,12 @@ class TurnBuilder:
         self._meter = ContextMeter()
         self._steps = {step.id: step for step in run.steps}
         self._baselines: dict[str, _Baseline] = {}
-        self._tool_names: dict[str | None, str] = {}  # by call id
+        self._calls: dict[str | None, RequestedCall] = {}  # by id
         self._shown_results: set[tuple[str | None, str | None]] = set()  # each with the step that asked for it
         self._traffic_results: defaultdict[str | None, list[str | None]] = defaultdict(list)  # by the step that asked
         self._first_listings: dict[str | None, str] = {}  # by version, the first MCP step that listed those tools
         for step in run.steps:
-            self._tool_names |= {call.id: call.name for call in step.tool_calls}
+            self._calls |= {call.id: call for call in step.tool_calls}
             if step.tool:
                 self._shown_results.add((step.parent, step.tool.result))
                 if step.tool.exchanges:
@@ -252,7 +265,8 @@ class TurnBuilder:
         before = self._baseline(step.retry_of or step.parent)
         now = self._baselines[step.id] = _Baseline.from_prompt(prompt)
         if prompt.messages or step.retry_of:
-            sent = self._new_lines(step, prompt, before, now)
+            owner = find_prompt_owner(exchange.request.headers, prompt.messages)
+            sent = self._new_lines(step, prompt, before, now, owner)
         else:
             sent = _raw_lines("request", body.join(), self._limit)
         received = _response_lines(step, exchange, self._limit)
@@ -278,10 +292,12 @@ class TurnBuilder:
             return _Baseline()
         return self._baselines.get(step_id) or _Baseline.from_prompt(self._read_prompt(self._steps[step_id]))
 
-    def _new_lines(self, step: Step, prompt: Prompt, before: _Baseline, now: _Baseline) -> list[TranscriptLine]:
+    def _new_lines(
+        self, step: Step, prompt: Prompt, before: _Baseline, now: _Baseline, owner: CodingAgent | None
+    ) -> list[TranscriptLine]:
         messages = [message for message in now.system if message not in before.system]
         messages += _new_messages(step, prompt, before.last_text)
-        lines = _message_lines(messages, self._tool_names)
+        lines = _LineWriter(step.api, self._calls, owner).write(messages)
         return list(self._without_shown_results(step.parent, lines)) if step.parent else lines
 
     def _without_shown_results(self, parent: str, lines: list[TranscriptLine]) -> Iterator[TranscriptLine]:
@@ -377,22 +393,47 @@ def _response_lines(step: Step, exchange: Exchange, limit: int) -> list[Transcri
     return lines
 
 
-def _message_lines(messages: Sequence[Message], tool_names: Mapping[str | None, str]) -> list[TranscriptLine]:
-    lines = []
-    for message in messages:
-        for part in message.parts:
-            lines += _part_lines(message.role, part, tool_names)
-    return lines
+class _LineWriter(NamedTuple):
+    """Turns the messages of one request into lines."""
+
+    api: Api | None
+    calls: Mapping[str | None, RequestedCall | ToolCallPart]  # by id
+    prompt_owner: CodingAgent | None
+
+    def write(self, messages: Sequence[Message]) -> list[TranscriptLine]:
+        lines = []
+        for message in messages:
+            for part in message.parts:
+                lines += self._part_lines(message.role, part)
+        return lines
+
+    def _part_lines(self, role: str, part: Part) -> list[TranscriptLine]:
+        if role == "system" and self.prompt_owner:
+            name = f"{self.prompt_owner.name}'s prompt"
+            return [TranscriptLine("system", line.text, name, folded=True) for line in _plain_lines(role, part)]
+        if role == "user" and isinstance(part, TextPart) and part.text:
+            return list(_user_lines(part.text))
+        if not isinstance(part, ToolResultPart):
+            return _plain_lines(role, part)
+        call = self.calls.get(part.call_id) or ToolCallPart(None, "", None)
+        name = part.name or call.name
+        tool = CalledTool(name, None, find_searches(name, call.arguments), name in list_flagging_tools(self.api))
+        kind = "error" if read_outcome(part, tool).error else "result"
+        return [TranscriptLine(kind, part.text, name or None), *map(_attachment_line, part.media)]
 
 
-def _part_lines(role: str, part: Part, tool_names: Mapping[str | None, str]) -> list[TranscriptLine]:
+def _user_lines(text: str) -> Iterator[TranscriptLine]:
+    for section in split_boilerplate(text):
+        if section.block:
+            yield TranscriptLine("injected", section.text, section.block.label, folded=True)
+        else:
+            yield TranscriptLine("user", section.text)
+
+
+def _plain_lines(role: str, part: Part) -> list[TranscriptLine]:
     match part:
         case ToolCallPart():
             return [_call_line(part.name, part.arguments)]
-        case ToolResultPart():
-            kind = "error" if detect_failure(part) else "result"
-            name = part.name or tool_names.get(part.call_id)
-            return [TranscriptLine(kind, part.text, name), *map(_attachment_line, part.media)]
         case MediaPart():
             return [_attachment_line(part)]
         case OtherPart():
@@ -412,7 +453,7 @@ def _attachment_line(media: MediaPart) -> TranscriptLine:
     source = media.url or "no address"
     if media.data:
         source = f"{len(media.data) * 3 // 4:,} bytes"
-    return TranscriptLine("attachment", f"{media.media_type}, {source}", image=_image_key(media))
+    return TranscriptLine("attachment", f"{media.media_type}, {source}", image=image_key(media))
 
 
 def _raw_lines(side: str, body: bytes, limit: int) -> list[TranscriptLine]:
@@ -437,38 +478,3 @@ def clip_lines(lines: list[TranscriptLine], limit: int) -> list[TranscriptLine]:
 
 def _clip_line(line: TranscriptLine, limit: int) -> TranscriptLine:
     return replace(line, text=line.text[:limit], clipped=line.clipped + max(0, len(line.text) - limit))
-
-
-# Images
-
-
-def find_image(messages: Iterable[Message], key: str) -> tuple[str, bytes] | None:
-    """Return the media type and the bytes of the image that a line's `image` key names."""
-    for media in find_media(messages):
-        if _image_key(media) != key:
-            continue
-        data = _decode_base64(media.data or "")
-        if media_type := _detect_image_type(data):
-            return media_type, data
-    return None
-
-
-def _image_key(media: MediaPart) -> str | None:
-    """Return the key of an inline raster image, or None for any other attachment. An SVG can hold a script, and a URL
-    must never be fetched.
-    """
-    if not media.data or not _detect_image_type(_decode_base64(media.data[:24])):
-        return None
-    return hashlib.sha256(media.data.encode("utf-8", "replace")).hexdigest()[:16]
-
-
-def _decode_base64(text: str) -> bytes:
-    try:
-        return base64.urlsafe_b64decode(text + "==")  # this accepts the standard alphabet too
-    except ValueError:
-        return b""
-
-
-def _detect_image_type(data: bytes) -> str | None:
-    """Tell an image's type from its first bytes. The type that the sender claimed is not trusted."""
-    return next((media_type for media_type, start in _IMAGE_SIGNATURES.items() if start.match(data)), None)

@@ -1,10 +1,7 @@
-"""Tells a user's own words from what a client adds to them, and a request from small talk."""
+"""Tells a user's request from small talk."""
 
 import re
 import unicodedata
-
-# Claude Code and Codex put these blocks into the user's messages.
-_CONTEXT_TAG = re.compile(r"<(system-reminder|environment_context|user_instructions)>")
 
 _MAX_SMALL_TALK_CHARS = 120
 # The words of greetings, of thanks, and of openings such as "I have a question".
@@ -54,21 +51,6 @@ _UNSPACED_SMALL_TALK = """
 _NAME = re.compile(r"\b((?i:hi|hello|hey|hola|bonjour|hallo|ciao|name is|i['’]?m|i am))(?: [A-Z][a-z]+){1,2}\b")
 _REPEATED_LETTER = re.compile(r"(.)\1+")
 _WORD = re.compile(r"[^\W_]+")
-
-
-def without_injected_context(text: str) -> str:
-    """Remove the blocks that a client has added to a user's message."""
-    kept = []
-    position = 0
-    while opening := _CONTEXT_TAG.search(text, position):
-        closing_tag = f"</{opening[1]}>"
-        end = text.find(closing_tag, opening.end())
-        if end < 0:
-            break
-        kept.append(text[position : opening.start()])
-        position = end + len(closing_tag)
-    kept.append(text[position:])
-    return "".join(kept).strip()
 
 
 def _simplify(text: str) -> str:

@@ -65,7 +65,13 @@ def runs(
         print_message("No run matches.")
 
 
-def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
+def show(
+    source: SourceArgument,
+    as_json: AsJsonOption = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Shorten no text, and unfold a coding agent's boilerplate.")
+    ] = False,
+) -> None:
     """Print a run's findings and its transcript.
 
     The cause of a failure comes first, then any other findings, then the steps as a tree. Long texts are shortened.
@@ -84,7 +90,8 @@ def show(source: SourceArgument, as_json: AsJsonOption = False) -> None:
     if as_json or recording is None:
         print_json(run)
     else:
-        print_result("\n".join([format_run_summary(run), *format_transcript(build_transcript(run, recording))]))
+        transcript = build_transcript(run, recording, is_full=full)
+        print_result("\n".join([format_run_summary(run), *format_transcript(transcript, is_full=full)]))
 
 
 def _read_tape_run(tape: Path) -> "tuple[Run, Recording]":

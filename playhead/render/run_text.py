@@ -161,9 +161,9 @@ def format_next_commands(run_id: str, tape: Path | None, command: list[str]) -> 
     return "\n".join(format_fields(fields, label_width=_LABEL_WIDTH))
 
 
-def format_transcript(transcript: Transcript) -> Iterator[str]:
+def format_transcript(transcript: Transcript, is_full: bool = False) -> Iterator[str]:
     """Yield a block of text for each step, indented by its depth in the run's tree. Each block starts with a blank
-    line.
+    line. With `is_full`, no text is shortened or folded.
     """
     for turn in transcript.turns:
         margin = _INDENT * min(turn.depth, _MAX_DEPTH)
@@ -171,7 +171,8 @@ def format_transcript(transcript: Transcript) -> Iterator[str]:
             # The heading of a model step goes one level further out than the step.
             heading_margin = margin if turn.step.tool else margin.removeprefix(_INDENT)
             yield f"\n{heading_margin}{turn.heading}"
-        lines = [_format_step_heading(turn.step, transcript.numbers), *map(_format_line, _turn_lines(turn))]
+        lines = [_format_step_heading(turn.step, transcript.numbers)]
+        lines += [_format_line(line, is_full) for line in _turn_lines(turn)]
         yield "\n" + textwrap.indent("\n".join(lines), margin)
 
 
@@ -229,10 +230,13 @@ def _finding_line(finding: Finding) -> TranscriptLine:
     return TranscriptLine(label, finding.message)
 
 
-def _format_line(line: TranscriptLine) -> str:
-    text = line.text[:_MAX_TEXT_LENGTH].strip()
-    omitted = line.clipped + max(0, len(line.text) - _MAX_TEXT_LENGTH)
-    if omitted:
+def _format_line(line: TranscriptLine, is_full: bool) -> str:
+    shown = line.text if is_full else line.text[:_MAX_TEXT_LENGTH]
+    length = len(line.text) + line.clipped
+    text = shown.strip()
+    if line.folded and not is_full:
+        text = f"({length:,} characters, shown with --full)"
+    elif omitted := length - len(shown):
         text += f"… ({omitted:,} more characters)"
     if line.name:
         text = f"{formatting.shorten(line.name, _MAX_NAME_LENGTH)} {text}"

@@ -18,6 +18,7 @@ from typing import Annotated, ClassVar, NamedTuple
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict
 
+from playhead.analysis.boilerplate import without_boilerplate
 from playhead.analysis.formatting import format_call, format_cost, format_count, format_list
 from playhead.analysis.reading.responses import final_destination
 from playhead.analysis.versions import join_text_parts
@@ -281,7 +282,7 @@ def _system_text(turn: RecordedTurn) -> str:
 
 def _latest_user_text(prompt: Prompt) -> str | None:
     for message in reversed(prompt.messages):
-        texts = [part.text for part in message.parts if isinstance(part, TextPart) and part.text]
+        texts = [part.text for part in message.parts if isinstance(part, TextPart) and without_boilerplate(part.text)]
         if message.role == "user" and texts:
             return texts[-1]
     return None

@@ -7,6 +7,8 @@ from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
+from playhead.analysis.boilerplate import find_user_task
+from playhead.analysis.coding_agents import is_side_call_of_coding_agent
 from playhead.analysis.runs import read_run, step_numbers
 from playhead.config.validate import suggest_name
 from playhead.formats.recording import Recording
@@ -119,16 +121,20 @@ def read_run_as_paid(recording: Recording, config: Config) -> Run:
 
 
 def find_task(recording: Recording) -> str:
-    """Return the run's task, which is the user's first message. It is empty if there is none."""
+    """Return the run's task: the user's first message, without its boilerplate. It is empty if there is none."""
     reader = PromptReader()
+    first_text = ""
     for call, body in recording.calls():
         api = detect_api(call.request)
         if not is_conversational(api):
             continue
-        task = reader.read(api, call.request, body).task
-        if task:
+        prompt = reader.read(api, call.request, body)
+        if is_side_call_of_coding_agent(call.request.headers, prompt):
+            first_text = first_text or find_user_task(prompt)
+        elif task := find_user_task(prompt):
             return task
-    return ""
+        first_text = first_text or prompt.task or ""
+    return first_text
 
 
 class Cleaned(EventData, frozen=True):

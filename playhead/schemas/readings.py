@@ -32,6 +32,19 @@ class StepFinding(Struct, frozen=True, omit_defaults=True):
     cost_usd: float | None = None
 
 
+class CommandFact(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The state of a shell's command. With neither field, the command succeeded."""
+
+    error: str | None = None
+    """A one-line description of the error, if the command failed."""
+    running_job: str | None = None
+    """Set if the command is not known to have ended: the id by which a later call can ask about it, or else ""."""
+
+    @property
+    def has_succeeded(self) -> bool:
+        return not self.error and self.running_job is None
+
+
 class ResultFact(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The result of a tool call, as a later request reports it to the model."""
 
@@ -52,6 +65,15 @@ class ResultFact(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Whether the failure is inferred from the result's text."""
     simulated: bool = False
     """Whether a simulator made up the result."""
+    commands: tuple[CommandFact, ...] = ()
+    """For a shell tool: each command whose state the result shows."""
+    outcome: str = ""
+    """If the result has parts that always vary, such as a command's duration: a digest of the rest."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the result only says that a command is still running, and how to ask about it later."""
+        return not self.error and any(command.running_job for command in self.commands)
 
 
 class WireFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -118,6 +140,8 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The request's first user message that is more than small talk, if it is new here and is not the step's task."""
     opening: str = ""
     """A digest of all that the user has asked so far, if the step has a task or a topic that holds only part of it."""
+    is_side_call: bool = False
+    """Whether a coding agent made the call for its own ends, so that its message is not the user's task."""
     title: str = ""
     """The start of the system prompt, for a step that has no module."""
     loop_count: int = DEFAULT_LOOP_COUNT

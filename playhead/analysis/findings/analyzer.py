@@ -377,7 +377,7 @@ class RunAnalyzer:
         if not crash:
             return None
         if not crash.open_call:  # the command may have died of a tool's error that the model was never told about
-            error = self._log.first_open(*((KeyKind.TOOL, call.name) for call in self._pending.unreported_failures))
+            error = self._log.first_open(*(call.success_key for call in self._pending.unreported_failures))
             return error if _is_error(error) else None
         # The open call is the cause, unless an error of the same tool, a loop or a failed last call led there.
         keys: list[Key] = [(KeyKind.TOOL, crash.open_call.tool), (KeyKind.ANY_LOOP,)]

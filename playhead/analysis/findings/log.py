@@ -37,6 +37,7 @@ class KeyKind(enum.Enum):
     CRASH = enum.auto()  # no values; withdraws the calls that a crash cut off
     FAN_OUT = enum.auto()  # the group; withdraws the calls that were dropped because a sibling finished
     TOOL = enum.auto()  # its name
+    COMMAND = enum.auto()  # a digest of a shell's command
     ANY_TOOL = enum.auto()  # no values
     TOOL_STEP = enum.auto()  # its id
     COERCED_CALL = enum.auto()  # a tool step whose arguments the framework may have converted

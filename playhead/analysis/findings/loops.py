@@ -7,7 +7,8 @@ Loops are looked for among the latest 16 calls of a conversation, until the mode
   recovered when the agent does something new.
 - With new work in between, such as a test that passes after each edit, the finding is only advice.
 - Polling is not a loop. The finding is withdrawn as soon as the call's result changes, other than to an error.
-- The same error from one tool three times in a row is a `repeated_error`, whatever the arguments were.
+- The same error from one tool three times in a row is a `repeated_error`, whatever the arguments were. For a
+  shell, it must be the same command.
 - Two modules loop when they answer each other with the same words three times, or when one goes back and forth between
   the same drafts. Responses with the same meaning but different words are not detected.
 """
@@ -34,6 +35,7 @@ class LoopEntry(NamedTuple):
     name: str  # of the tool or the module
     text: str  # the call or the response, for display
     error: str | None = None  # a digest of the error, without the parts that vary
+    success_key: Key = (KeyKind.ANY_TOOL,)  # names the success that ends a series of such errors
 
     def repeats(self, other: "LoopEntry") -> bool:
         return self.action == other.action and self.outcome == other.outcome
@@ -123,7 +125,8 @@ def _report_repeated_error(log: FindingLog, result: LatestResult) -> None:
     key = (KeyKind.TOOL_ERROR, entry.name, entry.error)
     if log.first_open(key):
         return
-    subject = entry.name or entry.text
+    is_of_one_tool = entry.success_key[0] is KeyKind.TOOL
+    subject = entry.name if is_of_one_tool else entry.text
     finding = Finding(
         kind="repeated_error",
         class_="strategy",
@@ -133,8 +136,7 @@ def _report_repeated_error(log: FindingLog, result: LatestResult) -> None:
         evidence=shorten(result.text, 1000),
         signature=finding_signature("repeated_error", entry.name, entry.error or ""),
     )
-    tool_key: Key = (KeyKind.TOOL, entry.name) if entry.name else (KeyKind.ANY_TOOL,)
-    log.add(finding, result.time, [key, tool_key])
+    log.add(finding, result.time, [key, entry.success_key])
 
 
 def _report_loop(log: FindingLog, result: LatestResult, cycle: list[LoopEntry]) -> None:

@@ -22,7 +22,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.digests import finding_signature, normalize_error
-from playhead.analysis.findings.log import Key
+from playhead.analysis.findings.commands import TrackedCommand
+from playhead.analysis.findings.log import Key, KeyKind
 from playhead.analysis.findings.workarounds import CallPurpose
 from playhead.analysis.formatting import format_count, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
@@ -46,6 +47,8 @@ class TrackedCall:
     values: tuple[str, ...]  # the arguments that an error may quote
     requested_at: datetime  # when the model call that asked for it began
     purpose: CallPurpose
+    commands: tuple[TrackedCommand, ...] = ()  # if the tool is a shell
+    followed_job: str = ""  # the id of the running command that it asks about
     expects_result: bool = True  # false for the model's answer, the calls beside it, and an ending
     is_ending: bool = False  # the agent stops after it, as after a transfer to a person
     may_be_answer: bool = False
@@ -56,6 +59,13 @@ class TrackedCall:
     was_on_wire: bool = False  # its own traffic was recorded
     has_returned: bool = False
     error: str | None = None
+
+    @property
+    def success_key(self) -> Key:
+        """The key of the success that makes up for this call's failure: that of its command, or else of its tool."""
+        if self.commands and not self.is_malformed:
+            return self.commands[-1].key
+        return (KeyKind.TOOL, self.name)
 
 
 class CrashFindings(NamedTuple):

@@ -9,12 +9,15 @@ from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Step
 from playhead.wire.providers.registry import is_embedding
 
+_Rank = tuple[bool, bool, bool, datetime]
+
 
 class TitleTracker:
     """Follows the run's first conversation until the user says what it is about."""
 
     def __init__(self) -> None:
         self.opening: Step | None = None  # the first step that has a user's message, or else the first of all
+        self._opening_rank: _Rank | None = None
         self._topic: str | None = None
         self._rest = ""  # a digest of the request, if the topic holds only part of it
 
@@ -36,8 +39,10 @@ class TitleTracker:
     def on_step_start(self, reading: Reading, conversation: str) -> None:
         """Take a step. `conversation` is the id of the first step of its conversation."""
         step = reading.step
-        if not self.opening or _rank(step) < _rank(self.opening):
+        rank = _rank(reading)
+        if not self.opening or not self._opening_rank or rank < self._opening_rank:
             self.opening = step
+            self._opening_rank = rank
             self._topic = None
         # An agent that keeps no history opens a new conversation for each turn.
         is_same_agent = step.version == self.opening.version and not step.spawned_by
@@ -50,6 +55,7 @@ class TitleTracker:
             self._topic = step.task
 
 
-def _rank(step: Step) -> tuple[bool, bool, datetime]:
+def _rank(reading: Reading) -> _Rank:
     """Rank a step as the run's opening. The lowest wins."""
-    return not step.task, is_embedding(step.api), step.started_at
+    step = reading.step
+    return not step.task, reading.facts.is_side_call, is_embedding(step.api), step.started_at

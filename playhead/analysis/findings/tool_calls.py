@@ -4,7 +4,7 @@ A result can be seen twice: in the tool's own traffic, if that is recorded, and 
 counted once, whichever comes first.
 
 - `tool_error` is recovered when the same tool works in a later turn, with any arguments, or when another tool makes up
-  for it. See `workarounds`.
+  for it. See `workarounds`. A shell can do anything, so for a shell tool the same command must succeed.
 - `bad_arguments` is recovered when a well-formed call of the tool works, or when the same call works and had only a
   type wrong.
 - `unknown_tool` is recovered when the nearest offered tool works, or when any tool works if no offered tool has a
@@ -17,6 +17,7 @@ from collections import defaultdict
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from playhead.analysis.digests import (
     finding_signature,
@@ -26,6 +27,7 @@ from playhead.analysis.digests import (
     quotable_values,
     short_hash,
 )
+from playhead.analysis.findings.commands import RunningCommands, TrackedCommand, pair_commands, track_commands
 from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import LatestResult, LoopEntry, LoopHistory, check_for_loop
 from playhead.analysis.findings.pending_calls import TrackedCall, unanswered_finding
@@ -33,9 +35,11 @@ from playhead.analysis.findings.workarounds import Workarounds, find_purpose
 from playhead.analysis.formatting import format_call, shorten
 from playhead.analysis.pairing import ToolAttempt
 from playhead.analysis.reading.tool_calls import describe_http_failure
-from playhead.analysis.reading.tool_errors import classify_tool_error, may_have_succeeded
+from playhead.analysis.reading.tool_errors import CalledTool, classify_tool_error, may_have_succeeded, read_outcome
 from playhead.analysis.reading.tool_results import CODE_TOOL, has_final_answer_code
+from playhead.analysis.shell.commands import find_followed_job, find_searches, is_shell_tool
 from playhead.schemas import jsontext
+from playhead.schemas.messages import ToolResultPart
 from playhead.schemas.readings import Reading, ResultFact, StepFinding, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Step, ToolUse
 
@@ -63,6 +67,7 @@ class ToolCalls:
         self._side_effect_calls: dict[str, TrackedCall] = {}  # the latest call with each digest
         self._wire_calls: dict[str, TrackedCall] = {}  # the calls whose traffic was seen, by tool step
         self._wire_steps: dict[str, str] = {}  # the tool steps of such calls that a request will report in text
+        self._running = RunningCommands()
 
     # A response asks for calls
 
@@ -160,10 +165,11 @@ class ToolCalls:
                 self._record_result(call, result, step.started_at)
             if not call.is_malformed and (result.error or not facts.spoken_to):
                 self._tools_that_ran.add(call.name)
-            if result.text is not None and (call.digest, result.digest) not in seen_in_turn:
+            has_outcome = result.text is not None and not result.is_waiting
+            if has_outcome and (call.digest, result.digest) not in seen_in_turn:
                 seen_in_turn.add((call.digest, result.digest))
                 history = history.extended(_loop_entry(call, result), facts.loop_count)
-                text = result.error or result.text
+                text = result.error or result.text or ""
                 latest = LatestResult(history, conversation, call.step, step.started_at, text, facts.loop_count)
                 check_for_loop(self._log, latest)
 
@@ -250,6 +256,7 @@ class ToolCalls:
         retry = TrackedCall(
             attempt.step, first.name, first.digest, first.text, first.values, step.started_at, first.purpose
         )
+        retry.commands = first.commands
         self._count(retry)
         if first.has_side_effects:
             self._check_side_effects(retry)
@@ -273,47 +280,74 @@ class ToolCalls:
             self.counts[call.name].returned += 1
             self.counted_steps[call.step].append("returned")
             self._log.recover((KeyKind.CALL, call.digest), call.step)
+            call.commands = call.commands or self._running.take_ended(call.followed_job, result)
+            self._running.add(call.commands, result)
         if result.error:
             if not call.error:
                 self._record_failure(call, result, result.error, time)
         elif is_first_report and result.text is not None and _is_usable(call):
             self._record_success(call)
+        if is_first_report and result.text is not None:
+            for command, fact in pair_commands(call.commands, result):
+                if fact.has_succeeded:
+                    self._count_recoveries(self._log.recover(command.key, call.step, call.requested_at))
 
     def _record_failure(self, call: TrackedCall, result: ResultFact, error: str, time: datetime) -> None:
         call.error = error
         self.counts[call.name].failed += 1
         self.counted_steps[call.step].append("failed")
-        failed = "failed (a guess)" if result.guess else "failed"
-        finding = Finding(
-            kind="tool_error",
-            class_="strategy" if call.is_malformed else classify_tool_error(error),
-            step=call.step,
-            tool=call.name or None,
-            guess=result.guess,
-            message=f"{call.text} {failed}: {shorten(error, 200)}",
-            evidence=(result.text or error).strip()[:1000],
-            signature=finding_signature("tool_error", call.name, normalize_error(error, call.values)),
-        )
+        if call.commands and not call.is_malformed:
+            for command, fact in pair_commands(call.commands, result):
+                if fact.error:
+                    self._log.add(_command_finding(call, result, command, fact.error), time, [command.key])
+            return
         keys: list[Key] = []
         if call.name:
             keys = [(KeyKind.TOOL, call.name), *call.replacement_keys]
             keys += self.workarounds.failure_keys(call.name, call.purpose, error)
-        self._log.add(finding, time, keys)
+        self._log.add(_tool_error_finding(call, result, call.text, error), time, keys)
 
     def _record_success(self, call: TrackedCall) -> None:
         self._log.recover((KeyKind.COERCED_CALL, call.step), call.step)
         recovered = self._log.recover((KeyKind.TOOL, call.name), call.step, call.requested_at)
         recovered += self._log.recover((KeyKind.ANY_TOOL,), call.step, call.requested_at)
         recovered += self.workarounds.on_success(call.step, call.purpose, call.requested_at)
+        self._count_recoveries(recovered)
+
+    def _count_recoveries(self, recovered: list[Finding]) -> None:
         for finding in recovered:
-            if finding.kind == "tool_error":
+            # A call with several failed commands has several findings, and counts once.
+            if finding.kind == "tool_error" and "recovered" not in self.counted_steps[finding.step or ""]:
                 self.counts[finding.tool or ""].recovered += 1
                 self.counted_steps[finding.step or ""].append("recovered")
 
 
+def _tool_error_finding(call: TrackedCall, result: ResultFact, subject: str, error: str) -> Finding:
+    failed = "failed (a guess)" if result.guess else "failed"
+    return Finding(
+        kind="tool_error",
+        class_="strategy" if call.is_malformed else classify_tool_error(error),
+        step=call.step,
+        tool=call.name or None,
+        guess=result.guess,
+        message=f"{subject} {failed}: {shorten(error, 200)}",
+        evidence=(result.text or error).strip()[:1000],
+        signature=finding_signature("tool_error", call.name, normalize_error(error, call.values)),
+    )
+
+
+def _command_finding(call: TrackedCall, result: ResultFact, command: TrackedCommand, error: str) -> Finding:
+    """Report a failed command. It is grouped with the same error of the same program, whatever its arguments."""
+    finding = _tool_error_finding(call, result, command.text, error)
+    if result.commands:  # a command's output, such as a test's name, does not say whether trying again may work
+        finding = replace(finding, class_="strategy")
+    pattern = f"{command.program} {normalize_error(error)}"
+    return replace(finding, signature=finding_signature("tool_error", call.name, pattern))
+
+
 def _new_call(step: str, name: str, arguments: object, requested_at: datetime) -> TrackedCall:
     canonical_arguments = jsontext.canonical(arguments)
-    return TrackedCall(
+    call = TrackedCall(
         step=step,
         name=name,
         digest=short_hash(name, canonical_arguments),
@@ -321,7 +355,12 @@ def _new_call(step: str, name: str, arguments: object, requested_at: datetime) -
         values=quotable_values(arguments),
         requested_at=requested_at,
         purpose=find_purpose(name, arguments, canonical_arguments),
+        commands=track_commands(name, arguments),
+        followed_job=find_followed_job(name, arguments),
     )
+    if len(call.commands) == 1:  # its other arguments, such as a description, say less
+        call.text = call.commands[0].text
+    return call
 
 
 def _is_usable(call: TrackedCall) -> bool:
@@ -329,17 +368,33 @@ def _is_usable(call: TrackedCall) -> bool:
 
 
 def _loop_entry(call: TrackedCall, result: ResultFact) -> LoopEntry:
-    error = None
-    if result.error:
-        error = short_hash(mask_ids(mask_values(result.error, call.values)))
-    return LoopEntry(call.digest, result.digest, call.name, call.text, error)
+    action = call.digest
+    if call.commands:
+        action = short_hash(*(command.digest for command in call.commands))
+    entry = LoopEntry(action, result.outcome or result.digest, call.name, call.text)
+    if not result.error:
+        return entry
+    error = short_hash(mask_ids(mask_values(result.error, call.values)))
+    if call.commands:
+        # One line of a long output may stay the same while the agent makes progress.
+        error = short_hash(action, result.outcome if result.commands else error)
+        failed = next(command for command, fact in pair_commands(call.commands, result) if fact.error)
+        key = call.success_key if call.is_malformed else failed.key
+        return entry._replace(error=error, text=failed.text, success_key=key)
+    if call.name:
+        return entry._replace(error=error, success_key=call.success_key)
+    return entry._replace(error=error)
 
 
 def _traffic_result(attempt: ToolAttempt, step: Step) -> ResultFact | None:
     """Return the result that a tool's exchange shows, or None if the exchange shows no result."""
     if step.tool and step.tool.state == "returned":
         error = step.error.message if step.error else None
-        return ResultFact(text=step.tool.result, error=error, guess=step.tool.guess)
+        fact = ResultFact(text=step.tool.result)
+        if is_shell_tool(step.tool.name):
+            tool = CalledTool(step.tool.name, searches=find_searches(step.tool.name, step.tool.arguments))
+            fact = read_outcome(ToolResultPart(None, step.tool.result or ""), tool)
+        return replace(fact, text=step.tool.result, error=error, guess=step.tool.guess)
     if failure := describe_http_failure(step):
         return ResultFact(text=failure, error=failure)
     if attempt.retry_of and not step.tool and not step.error:  # a plain HTTP retry got through

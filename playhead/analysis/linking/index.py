@@ -32,6 +32,7 @@ class OpenCall(Struct, frozen=True, array_like=True, gc=False):
     digest: bytes  # of its name and arguments
     argument_keys: tuple[bytes, ...]  # one for each argument that could be a sub-agent's task
     values: tuple[str, ...] = ()  # digests of its longest argument values, longest first
+    searches: tuple[int, ...] = ()  # the positions of its shell commands that exit with 1 when they find nothing
 
 
 class LastMessage(Struct, frozen=True, array_like=True, gc=False):

@@ -10,6 +10,13 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from playhead.analysis.boilerplate import own_words
+from playhead.analysis.coding_agents import (
+    CodingAgent,
+    find_prompt_owner,
+    is_side_call_of_coding_agent,
+    list_flagging_tools,
+)
 from playhead.analysis.digests import mask_counters, short_hash
 from playhead.analysis.linking import clues, linker
 from playhead.analysis.linking.clues import NewContent
@@ -18,8 +25,14 @@ from playhead.analysis.linking.index import LastMessage, LinkIndex, LinkRecord
 from playhead.analysis.linking.linker import MissingParent, ParsedRequest
 from playhead.analysis.reading.prompt_findings import check_dropped_history, measure_text_bytes
 from playhead.analysis.reading.tool_calls import PendingWireCall, may_have_unlisted_tools, read_wire_request
-from playhead.analysis.reading.tool_results import find_parse_error, is_out_of_steps, is_text_result, read_results
-from playhead.analysis.user_text import is_small_talk, without_injected_context
+from playhead.analysis.reading.tool_results import (
+    ResultRules,
+    find_parse_error,
+    is_out_of_steps,
+    is_text_result,
+    read_results,
+)
+from playhead.analysis.user_text import is_small_talk
 from playhead.analysis.versions import PromptVersion, VersionCache
 from playhead.formats.pieces import SplitBody
 from playhead.formats.recording import with_request_body
@@ -59,6 +72,7 @@ class PendingRequest(Struct, frozen=True, kw_only=True):
     placement: Placement
     parent: LinkRecord | None
     rules: Rules
+    coding_agent: CodingAgent | None  # the client that wrote the prompt and the tools, if the user did not
     options: Prompt  # the request without its messages
     version: PromptVersion
     digest: HistoryDigest  # without its turns
@@ -181,6 +195,7 @@ class RequestReader:
             placement=placement,
             parent=parent,
             rules=rules,
+            coding_agent=find_prompt_owner(exchange.request.headers, prompt.messages),
             options=replace(prompt, messages=(), by_piece={}, hidden_tools=may_have_unlisted_tools(prompt)),
             version=version,
             digest=replace(digest, turns=()),
@@ -198,6 +213,7 @@ class RequestReader:
         with ignore_analysis_errors(exchange.id):
             facts = self._read_facts(request, prompt, new)
         labels = exchange.labels
+        facts = replace(facts, is_side_call=is_side_call_of_coding_agent(exchange.request.headers, prompt))
         facts = replace(facts, user_labelled=bool(labels.user), session_labelled=bool(labels.session))
         return replace(request, facts=facts)
 
@@ -219,7 +235,8 @@ class RequestReader:
 
         parent = request.parent
         last_text = prompt.messages[-1].text
-        results, skipped = read_results(prompt, new, parent.calls if parent else (), request.rules)
+        rules = ResultRules(request.rules, list_flagging_tools(request.api))
+        results, skipped = read_results(prompt, new, parent.calls if parent else (), rules)
         notes: tuple[StepFinding, ...] = ()
         complaint = None
         if parent:
@@ -312,7 +329,7 @@ def _find_new_topic(request: PendingRequest, prompt: Prompt, new: NewContent) ->
 
 def _digest_long_opening(prompt: Prompt) -> str:
     """Digest the user's messages, unless they are one short text. Many requests may begin with the same template."""
-    texts = [without_injected_context(message.text) for message in prompt.messages if message.role == "user"]
+    texts = [own_words(message).strip() for message in prompt.messages if message.role == "user"]
     texts = [text for text in texts if not is_small_talk(text)]
     if len(texts) == 1 and len(texts[0]) <= _MAX_TASK_CHARS:
         return ""
@@ -321,9 +338,7 @@ def _digest_long_opening(prompt: Prompt) -> str:
 
 def _own_words(message: Message) -> str:
     """Return the start of what the user wrote in a message, if anything."""
-    if message.role != "user":
-        return ""
-    return without_injected_context(message.text)[:_MAX_TASK_CHARS]
+    return own_words(message).strip()[:_MAX_TASK_CHARS]
 
 
 def _has_results(new: NewContent) -> bool:

@@ -36,6 +36,7 @@ from playhead.analysis.reading.responses import (
 )
 from playhead.analysis.reading.tool_calls import CallChecker, listed_tools_version, with_wire_call
 from playhead.analysis.reading.tool_results import call_digest
+from playhead.analysis.shell.commands import find_searches
 from playhead.analysis.spending import check_limit_coverage
 from playhead.analysis.versions import PromptVersion
 from playhead.formats.pieces import SplitBody
@@ -129,6 +130,7 @@ def _open_call(call: ToolCallPart, request: PendingRequest) -> OpenCall:
         digest=call_digest(call),
         argument_keys=clues.argument_keys(call) if may_start_sub_agent else (),
         values=requested_values(call.arguments),
+        searches=find_searches(call.name, call.arguments),
     )
 
 
@@ -293,10 +295,10 @@ class StepReader:
             check_finish(response, options.max_output_tokens),
             *self._call_checker.check(response.message.calls, options.tools, allow_unlisted),
             self._check_cache(step, request, exchange, response),
-            *prompt_findings.check_prompt_size(
-                request.version, request.text_bytes, input_tokens, request.rules.findings
-            ),
         ]
+        if not request.coding_agent:  # its user has not written the prompt or the tools, and cannot shorten them
+            settings = request.rules.findings
+            findings += prompt_findings.check_prompt_size(request.version, request.text_bytes, input_tokens, settings)
         return [finding for finding in findings if finding]
 
     def _check_cache(
@@ -319,7 +321,10 @@ class StepReader:
         with_hit = replace(response, usage=prompt_findings.usage_with_cache_hit(step.usage, missed))
         cost_with_hit = with_cost(step, exchange, with_hit, self._prices).cost_usd
         extra_cost = _extra_cost(step.cost_usd, cost_with_hit)
-        return prompt_findings.explain_cache_miss(before, after, missed, extra_cost, is_guess)
+        finding = prompt_findings.explain_cache_miss(before, after, missed, extra_cost, is_guess)
+        if finding and finding.pattern == "system" and request.coding_agent:
+            return None
+        return finding
 
     def _deliver_late_result(self, request: PendingRequest, exchange: Exchange, reading: Reading) -> Reading:
         """If this exchange fetched an earlier call's result, complete that call. Return this exchange's reading."""

@@ -26,13 +26,14 @@ from msgspec.structs import replace
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_call, shorten
 from playhead.analysis.linking.tool_traffic import http_values, normalize_name, sent_values
-from playhead.analysis.reading.tool_errors import ToolFailure, detect_failure, summarize_error
+from playhead.analysis.reading.tool_errors import CalledTool, read_outcome, summarize_error
+from playhead.analysis.shell.commands import find_searches
 from playhead.analysis.versions import PromptVersion, build_version
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import ABORT_FAULTS, HALT_FAULTS, PROXY_FAULTS, STDIO, Exchange, Fault, Request, Response
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.messages import OtherPart, Tool, ToolCallPart, ToolResultPart
-from playhead.schemas.readings import Reading, StepFinding, WireFacts
+from playhead.schemas.readings import Reading, ResultFact, StepFinding, WireFacts
 from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Rules
 from playhead.wire import mcp
@@ -394,9 +395,10 @@ def _with_tool_outcome(reading: Reading, exchange: Exchange, rules: Rules, is_la
     result = outcome.text if is_late else outcome.text[:_MAX_STORED_RESULT_CHARS]
     tool = replace(step.tool, result=result, state="returned")
     error = None
-    if failure := _find_tool_failure(outcome, step.tool, rules):
-        tool = replace(tool, guess=failure.is_guess)
-        error = Fault("tool_error", failure.message)
+    fact = _read_tool_outcome(outcome, step.tool, rules)
+    if fact.error:
+        tool = replace(tool, guess=fact.guess)
+        error = Fault("tool_error", fact.error)
     wire = replace(facts.wire, is_clipped=len(result) < len(outcome.text))
     return Reading(replace(step, tool=tool, error=error), replace(facts, wire=wire))
 
@@ -410,13 +412,15 @@ def _parse_outcome(tool: ToolUse, response: Response | None) -> ToolOutcome | No
     return outcome
 
 
-def _find_tool_failure(outcome: ToolOutcome, tool: ToolUse, rules: Rules) -> ToolFailure | None:
-    if not outcome.is_error:
-        return detect_failure(ToolResultPart(None, outcome.text), rules.tool(tool.name).error_pattern)
+def _read_tool_outcome(outcome: ToolOutcome, tool: ToolUse, rules: Rules) -> ResultFact:
+    called = CalledTool(tool.name, rules.tool(tool.name).error_pattern, find_searches(tool.name, tool.arguments))
+    fact = read_outcome(ToolResultPart(None, outcome.text, is_error=outcome.is_error), called)
+    if fact.commands or not outcome.is_error:
+        return fact
     message = outcome.text
     if tool.seen == "hook":  # a hook's error has its traceback after a blank line
         message = message.partition("\n\n")[0]
-    return ToolFailure(summarize_error(message), is_guess=False)
+    return replace(fact, error=summarize_error(message))
 
 
 def describe_http_failure(step: Step) -> str | None:

@@ -3,6 +3,8 @@
 A failure is certain if the API flags it, if it has the wording of an agent framework, or if the tool's `error_pattern`
 matches. Otherwise the failure is guessed from how the result begins. The rest of the text is ignored, because a search
 result may well be about errors.
+
+If a shell tool's result says how its command ended, the exit code decides. With an `error_pattern`, nothing is guessed.
 """
 
 import ast
@@ -10,8 +12,15 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from playhead.analysis.boilerplate import without_boilerplate
+from playhead.analysis.digests import short_hash
+from playhead.analysis.shell.commands import is_shell_tool
+from playhead.analysis.shell.results import ShellResult, parse_shell_results
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResultPart
+from playhead.schemas.readings import CommandFact, ResultFact
 from playhead.schemas.runs import FindingClass
 from playhead.schemas.settings import pattern_matches
 from playhead.wire.values import as_dict, optional_str
@@ -20,7 +29,7 @@ _MAX_LINE_CHARS = 500
 _MAX_TRACEBACK_CHARS = 100_000
 _MAX_JSON_CHARS = 20_000
 
-# How the Agents SDK, LangChain, smolagents, CrewAI, Qwen-Agent, Dify and MCP begin a tool's error.
+# How the Agents SDK, LangChain, smolagents, CrewAI, Qwen-Agent, Dify, Codex and MCP begin a tool's error.
 _FRAMEWORK_ERROR = re.compile(
     r"""
       An\ error\ occurred\ (?:while\ running\ the|while\ parsing|when\ calling)\ tool
@@ -29,6 +38,7 @@ _FRAMEWORK_ERROR = re.compile(
     | MCP\ error\ -\d
     | I\ encountered\ an\ error\ while\ trying\ to\ use\ the\ tool
     | tool\ invoke\ error:
+    | Script\ failed\nWall\ time | apply_patch\ verification\ failed: | unsupported\ (?:custom\ tool\ )?call:
     """,
     re.VERBOSE,
 )
@@ -80,22 +90,64 @@ _BROKE_DOWN = re.compile(
 _OUTCOME_UNKNOWN = re.compile(r"(?i)time[d -]{0,2}out|connection ?(?:reset|closed|aborted)|\b50[24]\b|超时")
 
 
-class ToolFailure(NamedTuple):
-    """How a tool failed, in one line, and whether the failure was guessed from the text."""
+class CalledTool(NamedTuple):
+    """What is known of a call that helps to read its result."""
 
-    message: str
-    is_guess: bool
+    name: str = ""
+    error_pattern: str | None = None
+    searches: tuple[int, ...] = ()
+    """The positions of its shell commands that exit with 1 when they find nothing."""
+    flags_failures: bool = False
+    """Whether the client flags every failure of this tool, so that a result with no flag is only output."""
 
 
-def detect_failure(result: ToolResultPart, error_pattern: str | None = None) -> ToolFailure | None:
-    """Return the failure that a result reports, if any. If the tool has an `error_pattern`, nothing is guessed."""
-    text = result.text
-    is_flagged = result.is_error or _FRAMEWORK_ERROR.match(text) or text.endswith(_RETRY_PROMPT)
-    if is_flagged or (error_pattern and pattern_matches(error_pattern, text)):
-        return ToolFailure(summarize_error(text), is_guess=False)
-    if not error_pattern and _looks_like_failure(text):
-        return ToolFailure(summarize_error(text), is_guess=True)
-    return None
+def read_outcome(result: ToolResultPart, tool: CalledTool) -> ResultFact:
+    """Return the facts that a result's text shows: whether the call failed, and how its commands ended."""
+    text = without_boilerplate(result.text) or result.text  # Claude Code appends reminders to a result
+    shell_results = _read_shell_results(text, result.is_error, tool)
+    fact = ResultFact(text=result.text)
+    if shell_results:
+        commands = tuple(_to_command_fact(shell, n in tool.searches) for n, shell in enumerate(shell_results))
+        fact = replace(fact, commands=commands, outcome=short_hash(*(shell.digest() for shell in shell_results)))
+    elif text != result.text:
+        fact = replace(fact, outcome=short_hash(text))
+
+    if error := next((command.error for command in fact.commands if command.error), None):
+        return replace(fact, error=error, guess=shell_results[0].is_guess and not result.is_error)
+    has_exit_code = any(shell.exit_code for shell in shell_results)  # a search that found nothing may be flagged
+    if _is_reported_failure(text, result.is_error and not has_exit_code, tool):
+        return replace(fact, error=summarize_error(text))
+    may_guess = not (tool.error_pattern or tool.flags_failures or shell_results)
+    if may_guess and _looks_like_failure(text):
+        return replace(fact, error=summarize_error(text), guess=True)
+    return fact
+
+
+def _is_reported_failure(text: str, is_flagged: bool, tool: CalledTool) -> bool:
+    if is_flagged or (tool.error_pattern and pattern_matches(tool.error_pattern, text)):
+        return True
+    return not tool.flags_failures and bool(_FRAMEWORK_ERROR.match(text) or text.endswith(_RETRY_PROMPT))
+
+
+def _read_shell_results(text: str, is_flagged: bool, tool: CalledTool) -> list[ShellResult]:
+    if not is_shell_tool(tool.name) and tool.name != "apply_patch":  # Codex reports a patch as it does a command
+        return []
+    results = parse_shell_results(text)
+    if is_flagged:
+        return results
+    if tool.flags_failures:
+        return [result for result in results if result.exit_code is None]
+    if tool.error_pattern:
+        return [result for result in results if not result.is_guess]
+    return results
+
+
+def _to_command_fact(result: ShellResult, is_search: bool) -> CommandFact:
+    if result.exit_code is None:
+        return CommandFact(running_job=result.job)
+    if result.exit_code == 0 or (is_search and result.found_nothing):
+        return CommandFact()
+    return CommandFact(error=result.describe())
 
 
 def _looks_like_failure(text: str) -> bool:

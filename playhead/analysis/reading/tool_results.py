@@ -9,7 +9,7 @@ ReAct prompts ("Action:", "Action Input:") are read too.
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +17,8 @@ from msgspec.structs import replace
 from playhead.analysis.digests import short_hash
 from playhead.analysis.linking.clues import NewContent, call_id_key
 from playhead.analysis.linking.index import OpenCall
-from playhead.analysis.reading.tool_errors import detect_failure, parse_python_literal, summarize_error
+from playhead.analysis.reading.tool_errors import CalledTool, parse_python_literal, read_outcome, summarize_error
+from playhead.analysis.shell.commands import find_searches
 from playhead.schemas import jsontext
 from playhead.schemas.messages import Api, Message, ToolCallPart, ToolResultPart
 from playhead.schemas.readings import ResultFact
@@ -41,8 +42,18 @@ _OUT_OF_STEPS_PROMPT = "Based on the above, please provide an answer to the foll
 _NEXT_PROMPT = re.compile(rf"\n(?:{_OUT_OF_STEPS_PROMPT}|Now write your updated facts below|New task:\n)")
 
 
+class ResultRules(NamedTuple):
+    """What decides whether the results in a request are failures."""
+
+    rules: Rules
+    flagging_tools: Collection[str] = ()  # the tools whose every failure the client flags
+
+    def describe(self, name: str, searches: tuple[int, ...]) -> CalledTool:
+        return CalledTool(name, self.rules.tool(name).error_pattern, searches, name in self.flagging_tools)
+
+
 def read_results(
-    prompt: Prompt, new: NewContent, open_calls: Sequence[OpenCall], rules: Rules
+    prompt: Prompt, new: NewContent, open_calls: Sequence[OpenCall], rules: ResultRules
 ) -> tuple[tuple[ResultFact, ...], tuple[int, ...]]:
     """Return a request's new results, and the positions of the parent's calls that the request leaves unanswered."""
     echoed_calls: list[ToolCallPart] = []
@@ -65,7 +76,8 @@ def read_results(
         if position is None:
             fact = _read_unrequested_result(result, call, rules)
         else:
-            fact = _read_result(result, open_calls[position].name, position, rules)
+            open_call = open_calls[position]
+            fact = _read_result(result, rules.describe(open_call.name, open_call.searches), position)
         if piece := pieces.get(id(result)):
             limit = _MAX_STORED_ERROR_CHARS if fact.error else _MAX_STORED_RESULT_CHARS
             fact = replace(fact, text=result.text[:limit], piece=piece.hex())
@@ -95,18 +107,15 @@ def _find_earlier_results(
     return [result for result in _list_results(prompt.messages) if call_id_key(result.call_id or "") in missing]
 
 
-def _read_result(result: ToolResultPart, tool_name: str, position: int | None, rules: Rules) -> ResultFact:
-    fact = ResultFact(call=position, text=result.text, digest=_result_digest(result))
-    if failure := detect_failure(result, rules.tool(tool_name).error_pattern):
-        return replace(fact, error=failure.message, guess=failure.is_guess)
-    return fact
+def _read_result(result: ToolResultPart, tool: CalledTool, position: int | None) -> ResultFact:
+    return replace(read_outcome(result, tool), call=position, digest=_result_digest(result))
 
 
-def _read_unrequested_result(result: ToolResultPart, call: ToolCallPart | None, rules: Rules) -> ResultFact:
+def _read_unrequested_result(result: ToolResultPart, call: ToolCallPart | None, rules: ResultRules) -> ResultFact:
     """Read the result of a call that no recorded response showed. The fact must then describe the call too."""
     call = call or ToolCallPart(None, "", None)
     name = result.name or call.name
-    fact = _read_result(result, name, None, rules)
+    fact = _read_result(result, rules.describe(name, find_searches(name, call.arguments)), None)
     return replace(fact, call_id=result.call_id, name=name, arguments=call.arguments)
 
 
@@ -215,7 +224,7 @@ class TextResult(NamedTuple):
     error: str | None
 
 
-def _read_text_results(new: NewContent, open_calls: Sequence[OpenCall], rules: Rules) -> tuple[ResultFact, ...]:
+def _read_text_results(new: NewContent, open_calls: Sequence[OpenCall], rules: ResultRules) -> tuple[ResultFact, ...]:
     echo = "\n".join(message.text for message in new.echo)
     user_text = _join_user_text(new)
     if not open_calls and (new.echo or new.is_history_intact):
@@ -236,13 +245,13 @@ def _read_text_results(new: NewContent, open_calls: Sequence[OpenCall], rules: R
         text = report.error if has_failed else report.observation
         result = ToolResultPart(None, text or "", is_error=has_failed)
         if open_calls:
-            fact = _read_result(result, name, position, rules)
+            fact = _read_result(result, rules.describe(name, open_calls[position].searches), position)
         else:
             fact = _read_unrequested_result(replace(result, call_id=listed[position].id), listed[position], rules)
         if has_failed:
             fact = replace(fact, guess=len(failed) > 1)
         elif text is None or len(names) > 1:  # a shared text cannot show which of the calls went wrong
-            fact = replace(fact, text=text, error=None, guess=False)
+            fact = replace(fact, text=text, error=None, guess=False, commands=())
         facts.append(fact)
     return tuple(facts)
 

@@ -1,12 +1,14 @@
 """Finds the error that decided a run, among the errors that it never recovered from.
 
 An agent often ignores an error and goes on. Such an error is harmless as far as anyone can tell, so an error counts
-only if the run got nowhere after it.
+only if the run got nowhere after it. The exception is a test or a build that fails: other work is no progress until
+some such check passes.
 """
 
 import itertools
 
 from playhead.analysis.findings.summary import is_halt, is_stop
+from playhead.analysis.shell.commands import find_commands, is_check
 from playhead.schemas import jsontext
 from playhead.schemas.runs import Finding, Run, Step, steps_by_id
 
@@ -44,6 +46,7 @@ def find_deciding_error(run: Run) -> Finding | None:
     steps = steps_by_id(run.steps)
     last_progress = _find_last_progress(run)
     last_response = max((step.n for step in run.steps if step.kind == "model" and not step.error), default=0)
+    last_passed_check = max((step.n for step in run.steps if _runs_a_check(step) and not step.error), default=0)
     for error in list_open_errors(run):
         step = steps.get(error.step or "")
         if not step or is_halt(error) or error.kind in (*_LASTING_KINDS, "crash"):
@@ -52,9 +55,18 @@ def find_deciding_error(run: Run) -> Finding | None:
             continue
         if error.kind == "unanswered_call" and _may_only_lack_a_record(run, step):
             continue
+        if _runs_a_check(step) and step.n > last_passed_check:
+            return error
         if not last_progress or last_progress.n <= step.n or _are_parallel(step, last_progress):
             return error
     return None
+
+
+def _runs_a_check(step: Step) -> bool:
+    """Whether a step is a shell's call that ran tests, a build or a linter."""
+    if not step.tool or step.tool.state != "returned":
+        return False
+    return any(map(is_check, find_commands(step.tool.name, step.tool.arguments)))
 
 
 def _may_only_lack_a_record(run: Run, unanswered: Step) -> bool:

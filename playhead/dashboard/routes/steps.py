@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from fastapi import Path, Request, Response
 
 from playhead.analysis.reading.responses import response_message
-from playhead.analysis.transcript import Turn, build_full_turn, find_image
+from playhead.analysis.transcript import Turn, build_full_turn
+from playhead.analysis.transcript_images import find_image
 from playhead.dashboard.routing import AppServices, RouteRegistry, StepId
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
