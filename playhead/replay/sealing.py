@@ -58,7 +58,7 @@ class ToolSeal:
         deadline = time.monotonic() + HOOK_TIMEOUT_SECONDS
         while unguarded := [tool.name for tool in offered if not self._is_safe(tool)]:
             if time.monotonic() > deadline:
-                return f"the model was not asked, because {describe_unguarded(unguarded)}"
+                return f"the model was not asked, because {describe_unguarded(unguarded, self._tools.hook)}"
             await asyncio.sleep(HOOK_POLL_SECONDS)
         self._safe_tools.update(tool.name for tool in offered)
         return None

@@ -20,7 +20,7 @@ from playhead.analysis.formatting import format_list, shorten
 from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name
 from playhead.config.validate import suggest_name
 from playhead.proxy.addressing import OWN_PATH_SEGMENT
-from playhead.replay.advice import Caller, spell_option
+from playhead.replay.advice import TEST_RUNNERS, Caller, spell_hook, spell_option
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers
 from playhead.schemas.errors import PlayheadError
@@ -118,6 +118,8 @@ class UnrecordedTools:
     """
 
     def __init__(self, tape: RecordedCalls, unbound_upstreams: Collection[str], caller: Caller = "command") -> None:
+        self.hook = spell_hook(call.exchange for call in tape.all)
+        """What the hook is called in the agent's language."""
         self._tape = tape
         self._caller = caller
         self._unbound_upstreams = unbound_upstreams
@@ -153,7 +155,7 @@ class UnrecordedTools:
         if names:
             raise PlayheadError(
                 f"the replay was not started: {format_list(names)} would really run again, with side effects. "
-                "Record the run again with @playhead.tool or `playhead mcp` on it, "
+                f"Record the run again with {self.hook} or `playhead mcp` on it, "
                 f"or add {_allow(self._caller, names)}."
             )
 
@@ -163,7 +165,7 @@ class UnrecordedTools:
         exposed = dict.fromkeys(tool.name for tool in self._exposed_tools if tool.exposure in certain)
         names = [name for name in exposed if name not in allowed and not is_answer_tool(name)]
         if names:
-            raise PlayheadError(f"nothing was replayed, because {describe_unguarded(names)}.")
+            raise PlayheadError(f"nothing was replayed, because {describe_unguarded(names, self.hook)}.")
 
     def passes_through_proxy(self, model_name: str, hooks: Collection[str]) -> bool:
         """Return whether the tape, or one of the hooks that have announced themselves, shows that a tool does so."""
@@ -199,8 +201,8 @@ class UnrecordedTools:
         invisible = [name for name in dict.fromkeys(mocked) if name not in visible_tools]
         for tool in self._exposed_tools:
             if tool.name in invisible and tool.exposure is _Exposure.NOT_ON_TAPE:
-                advice = "Put the hook @playhead.tool on it and record again"
-                if self._caller != "pytest":  # a marked test is always its own agent
+                advice = f"Put the hook {self.hook} on it and record again"
+                if self._caller not in TEST_RUNNERS:  # a test is always its own agent
                     advice += ", or leave out the command and add --model"
                 raise PlayheadError(
                     f"{shorten(tool.name, 100)} cannot be mocked: it runs inside the agent's process, where Playhead "
@@ -212,7 +214,7 @@ class UnrecordedTools:
             if has_side_effects(name, rules) and name not in allowed:
                 raise PlayheadError(
                     f"the replay was not started: {name} has side effects, and the tape does not show that a mock can "
-                    f"keep it from running. If it has @playhead.tool, add {_allow(self._caller, [name])}."
+                    f"keep it from running. If it has {self.hook}, add {_allow(self._caller, [name])}."
                 )
         if not uncertain:
             return []
@@ -228,7 +230,7 @@ class UnrecordedTools:
         if unhooked and not visible_tools:
             raise PlayheadError(
                 f"{_join_names(unhooked)} cannot be simulated: the agent runs its tools inside its own process, where "
-                "Playhead does not see them. Put the hook @playhead.tool on them and record again, "
+                f"Playhead does not see them. Put the hook {self.hook} on them and record again, "
                 "or leave out the command and add --model."
             )
         unseen = [name for name in self._tape.offered_tools() if name not in visible_tools]
@@ -280,12 +282,12 @@ class UnrecordedTools:
         return bool(redirect_host(call)) or call.exchange.upstream in self._unbound_upstreams
 
 
-def describe_unguarded(names: Sequence[str]) -> str:
+def describe_unguarded(names: Sequence[str], hook: str) -> str:
     """Say that these tools have nothing in front of them that could answer in their place, and what to do."""
     flags = _allow("command", names)  # only a command seals a replay
     return (
         f"Playhead cannot keep {_join_names(names)} from really running inside your agent. Leave out the command, or "
-        f"put @playhead.tool or `playhead mcp` on each tool and record again. If running is harmless, add {flags}"
+        f"put {hook} or `playhead mcp` on each tool and record again. If running is harmless, add {flags}"
     )
 
 
@@ -363,7 +365,8 @@ class LostHooks:
         for call in self._tool_calls_after.get(model_call, ()):
             while not self._is_guarded(call):
                 if time.monotonic() > deadline:
-                    return _describe_lost_hook(call, call_has_side_effects(call, self._rules), self._caller)
+                    is_marked = call_has_side_effects(call, self._rules)
+                    return _describe_lost_hook(call, is_marked, self._caller, spell_hook([model_call.exchange]))
                 await asyncio.sleep(HOOK_POLL_SECONDS)
         return None
 
@@ -375,10 +378,10 @@ class LostHooks:
         return call.exchange.upstream in self.servers
 
 
-def _describe_lost_hook(call: RecordedCall, is_marked: bool, caller: Caller) -> str:
+def _describe_lost_hook(call: RecordedCall, is_marked: bool, caller: Caller, hook: str) -> str:
     assert call.tool
     subject = f"{call.tool} has side effects and" if is_marked else call.tool
-    guard = "@playhead.tool" if call.is_hooked else "recorded MCP server"
+    guard = hook if call.is_hooked else "recorded MCP server"
     return (
         f"{subject} has lost its {guard}, so Playhead stopped the replay before step "
         f"{call.n} could really run. Put that back, or add {_allow(caller, [call.tool])}"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from playhead.analysis.formatting import format_count, format_list
-from playhead.replay.advice import Caller, spell_allow_unverified, spell_option
+from playhead.replay.advice import TEST_RUNNERS, Caller, spell_allow_unverified, spell_option
 from playhead.replay.answers import Dialogues, find_changed_answers, split_user_turns
 from playhead.replay.comparator import (
     Agreement,
@@ -279,7 +279,7 @@ def _listed_steps(result: CommandReplayResult) -> list[PlayedStep]:
 
 def describe_blocked_hosts(hosts: Sequence[str], caller: Caller) -> str:
     """Say which hosts an offline replay kept its agent from reaching, and what to do."""
-    agent = "the test" if caller == "pytest" else "the command"
+    agent = "the test" if caller in TEST_RUNNERS else "the command"
     return (
         f"{agent} tried to reach {format_list(hosts[:_MAX_LISTED_HOSTS])}, which an offline replay blocks. "
         f"Record the tool or the client that connects there, or add {spell_option(caller, 'allow_network', hosts[:1])}"

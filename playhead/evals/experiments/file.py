@@ -40,7 +40,7 @@ class Variant(Struct, frozen=True, kw_only=True):
     differs. Unset, each call keeps the model that the agent asks for."""
     mocks: _Text | None = None
     """A mocks file, with results for tools and faults for the provider. A mock can answer for a function with
-    `@playhead.tool`, or for an MCP tool under the server's own name for it. Give its result in the type that the tool
+    `playhead.tool`, or for an MCP tool under the server's own name for it. Give its result in the type that the tool
     returns: a table, a number or a text. An instance of a class cannot be rebuilt without a tape. If a mocked tool is
     seen to run in some other way, the experiment stops."""
     system: _Text | None = None

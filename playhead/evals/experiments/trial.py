@@ -348,5 +348,5 @@ def _check_mocks_held(run: Run, variant: PreparedVariant) -> None:
         if has_run and tool.seen in ("history", "http"):
             raise PlayheadError(
                 f"{shorten(tool.name, 100)} cannot be mocked: in run {run.id} it really ran, inside the agent's "
-                f"process. Put the hook @playhead.tool on it, or take it out of {variant.definition.mocks}."
+                f"process. Put the hook playhead.tool on it, or take it out of {variant.definition.mocks}."
             )

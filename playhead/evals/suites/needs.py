@@ -35,7 +35,7 @@ class CaseNeeds(Struct, frozen=True):
             sentences.append(
                 f"The tape cannot answer for {format_list(self.tools)}, which would really run, with side effects. "
                 f"If that is safe, add {spell_option('suite', 'allow_tools', self.tools)}. "
-                "Otherwise record the run again with @playhead.tool or `playhead mcp` on each."
+                "Otherwise record the run again with the hook playhead.tool or `playhead mcp` on each."
             )
         return sentences + self.describe_services()
 
