@@ -12,6 +12,7 @@ from playhead.schemas.messages import Message, TextPart
 from playhead.wire.neutral import Prompt
 
 _MAX_BLOCKS = 100  # at each end of a text
+_MAX_QUOTING_CHARS = 500_000  # a longer block ends at its first closing tag
 _NOT_SPACE = re.compile(r"\S")
 _OPENINGS = tuple(block.opening for block in BOILERPLATE)
 _CLOSINGS = tuple(block.closing for block in BOILERPLATE)
@@ -78,7 +79,7 @@ def _find_end(text: str, block: BoilerplateBlock, start: int) -> int | None:
     closing = re.escape(block.closing)
     match = None
     if text.startswith("\n", body):
-        match = re.compile(rf"(?m)^{closing}|{closing}$").search(text, body)
+        match = re.compile(rf"(?m)^{closing}|{closing}$").search(text, body, body + _MAX_QUOTING_CHARS)
     match = match or re.compile(closing).search(text, body)
     return match.end() if match else None
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.analysis.formatting import format_call, format_count, format_error, shorten
 from playhead.analysis.reading.tool_errors import find_crash_line
-from playhead.analysis.shell.commands import find_commands, is_shell_tool
+from playhead.analysis.shell.commands import find_commands, find_followed_job
 from playhead.schemas.exchange import HALT_FAULTS
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Finding, PathLink, Run, Step, ToolUse
@@ -68,7 +68,9 @@ def _consequences(run: Run, cause: Finding) -> list[PathLink]:
         return []
     if step.tool and not is_halt(cause):
         numbers = run.numbers
-        is_failed_command = cause.kind == "tool_error" and is_shell_tool(step.tool.name)
+        name, arguments = step.tool.name, step.tool.arguments
+        is_about_a_command = find_commands(name, arguments) or find_followed_job(name, arguments)
+        is_failed_command = cause.kind == "tool_error" and is_about_a_command
         find_tries = _later_runs_of_command if is_failed_command else _later_tool_calls
         links = [*_abridge(find_tries(run, step, cause)), *_echo_to_model(run, step, cause)]
         return sorted(links, key=lambda link: numbers[link.step or ""])

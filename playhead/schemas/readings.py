@@ -112,6 +112,8 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """For the SQL views: the role and the hash prefix of each piece that the parent's request does not have."""
     results: tuple[ResultFact, ...] = ()
     """The tool results that this request reports."""
+    ended_jobs: dict[str, CommandFact] = {}
+    """The commands in the background that this request reports as ended, by their ids."""
     skipped: tuple[int, ...] = ()
     """The indexes of the parent's tool calls that this request leaves without a result."""
     answers: tuple[int, ...] = ()

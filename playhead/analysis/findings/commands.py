@@ -1,6 +1,6 @@
 """Tells which shell commands a result is about, and how each of them went.
 
-One call may run several commands. A command may also outlive its call, and then ends in a later call about it.
+One call may run several commands.
 """
 
 from typing import NamedTuple
@@ -43,24 +43,3 @@ def pair_commands(commands: tuple[TrackedCommand, ...], result: ResultFact) -> l
     running = [fact for fact in result.commands if fact.running_job is not None]
     shared = running[0] if running else CommandFact()
     return [(command, shared) for command in commands]
-
-
-class RunningCommands:
-    """The commands of a run that have outlived their calls."""
-
-    def __init__(self) -> None:
-        self._by_job: dict[str, list[TrackedCommand]] = {}
-
-    def add(self, commands: tuple[TrackedCommand, ...], result: ResultFact) -> None:
-        """Remember those of a call's commands that its result shows as still running."""
-        started: dict[str, list[TrackedCommand]] = {}
-        for command, fact in pair_commands(commands, result):
-            if fact.running_job:
-                started.setdefault(fact.running_job, []).append(command)
-        self._by_job |= started
-
-    def take_ended(self, job: str, result: ResultFact) -> tuple[TrackedCommand, ...]:
-        """Return the commands of a job, if this result shows how they ended."""
-        if all(fact.running_job is not None for fact in result.commands):
-            return ()
-        return tuple(self._by_job.pop(job, ()))

@@ -15,6 +15,7 @@ counted once, whichever comes first.
 
 from collections import defaultdict
 from datetime import datetime
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,7 +28,7 @@ from playhead.analysis.digests import (
     quotable_values,
     short_hash,
 )
-from playhead.analysis.findings.commands import RunningCommands, TrackedCommand, pair_commands, track_commands
+from playhead.analysis.findings.commands import TrackedCommand, pair_commands, track_commands
 from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import LatestResult, LoopEntry, LoopHistory, check_for_loop
 from playhead.analysis.findings.pending_calls import TrackedCall, unanswered_finding
@@ -40,7 +41,7 @@ from playhead.analysis.reading.tool_results import CODE_TOOL, has_final_answer_c
 from playhead.analysis.shell.commands import find_followed_job, find_searches, is_shell_tool
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResultPart
-from playhead.schemas.readings import Reading, ResultFact, StepFinding, late_step_id, tool_step_id
+from playhead.schemas.readings import CommandFact, Reading, ResultFact, StepFinding, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Step, ToolUse
 
 
@@ -52,6 +53,13 @@ class ToolCounts(Struct):
     returned: int = 0
     failed: int = 0
     recovered: int = 0
+
+
+class _Job(NamedTuple):
+    """The commands that outlived a call. They end in a later call that asks about them, or in a client's notice."""
+
+    call: TrackedCall
+    commands: tuple[TrackedCommand, ...]
 
 
 class ToolCalls:
@@ -67,7 +75,7 @@ class ToolCalls:
         self._side_effect_calls: dict[str, TrackedCall] = {}  # the latest call with each digest
         self._wire_calls: dict[str, TrackedCall] = {}  # the calls whose traffic was seen, by tool step
         self._wire_steps: dict[str, str] = {}  # the tool steps of such calls that a request will report in text
-        self._running = RunningCommands()
+        self._jobs: dict[str, _Job] = {}  # by id
 
     # A response asks for calls
 
@@ -173,6 +181,9 @@ class ToolCalls:
                 latest = LatestResult(history, conversation, call.step, step.started_at, text, facts.loop_count)
                 check_for_loop(self._log, latest)
 
+        for job_id, fact in facts.ended_jobs.items():
+            if job := self._jobs.pop(job_id, None):
+                self._end_job(job, fact, step.started_at)
         for position in facts.skipped:
             if position < len(parent_calls):
                 self._report_skipped(parent_calls[position], step.started_at)
@@ -280,17 +291,40 @@ class ToolCalls:
             self.counts[call.name].returned += 1
             self.counted_steps[call.step].append("returned")
             self._log.recover((KeyKind.CALL, call.digest), call.step)
-            call.commands = call.commands or self._running.take_ended(call.followed_job, result)
-            self._running.add(call.commands, result)
+            self._follow_jobs(call, result)
         if result.error:
             if not call.error:
                 self._record_failure(call, result, result.error, time)
         elif is_first_report and result.text is not None and _is_usable(call):
             self._record_success(call)
         if is_first_report and result.text is not None:
-            for command, fact in pair_commands(call.commands, result):
-                if fact.has_succeeded:
-                    self._count_recoveries(self._log.recover(command.key, call.step, call.requested_at))
+            self._recover_commands(call, result)
+
+    def _follow_jobs(self, call: TrackedCall, result: ResultFact) -> None:
+        """Remember the commands that a call leaves running. If it shows the end of a job, give it those commands."""
+        started: defaultdict[str, list[TrackedCommand]] = defaultdict(list)
+        for command, fact in pair_commands(call.commands, result):
+            if fact.running_job:
+                started[fact.running_job].append(command)
+        for job_id, commands in started.items():
+            self._jobs[job_id] = _Job(call, tuple(commands))
+
+        shows_an_end = any(fact.running_job is None for fact in result.commands)
+        if shows_an_end and not call.commands and (job := self._jobs.pop(call.followed_job, None)):
+            call.commands = job.commands
+
+    def _end_job(self, job: _Job, fact: CommandFact, time: datetime) -> None:
+        """Record a job's end on the call that started it, since no other call shows it."""
+        result = ResultFact(error=fact.error, commands=(fact,))
+        if not fact.error:
+            self._recover_commands(job.call, result)
+        elif not job.call.error:
+            self._record_failure(job.call, result, fact.error, time)
+
+    def _recover_commands(self, call: TrackedCall, result: ResultFact) -> None:
+        for command, fact in pair_commands(call.commands, result):
+            if fact.has_succeeded:
+                self._count_recoveries(self._log.recover(command.key, call.step, call.requested_at))
 
     def _record_failure(self, call: TrackedCall, result: ResultFact, error: str, time: datetime) -> None:
         call.error = error

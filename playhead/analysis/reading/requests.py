@@ -32,6 +32,7 @@ from playhead.analysis.reading.tool_results import (
     is_text_result,
     read_results,
 )
+from playhead.analysis.shell.notices import find_ended_jobs
 from playhead.analysis.user_text import is_small_talk
 from playhead.analysis.versions import PromptVersion, VersionCache
 from playhead.formats.pieces import SplitBody
@@ -257,6 +258,7 @@ class RequestReader:
             opening=_digest_long_opening(prompt) if topic or request.task else "",
             new=_locate_messages(new.messages if placement.parent else prompt.messages, prompt),
             results=results,
+            ended_jobs=find_ended_jobs(new.messages) if request.coding_agent else {},
             skipped=skipped,
             spoken_to=_has_results(new) and bool(last_text.strip()),
             complaint=complaint,

@@ -46,6 +46,7 @@ _RETRY_PROMPT = "\n\nFix the errors and try again."  # how pydantic-ai ends a to
 # Some frameworks repeat the call before they say what went wrong.
 _REPEATED_CALL = re.compile(
     r"(?s)Failed to invoke function .*? because of error |Error (?:execut|invok)ing tool '.*?\}(?::| with error:)\s"
+    r"|Script failed\n.*?Script error:\s"
 )
 _EXCEPTION_LINE = re.compile(
     r"(?:\| )?(?:[\w.]{0,200}(?:Error|Exception|Exceeded|Interrupt|Timeout)|panic)(?: \[\w+\])?(?::|$)"

@@ -15,17 +15,17 @@ _MAX_PARSED_CHARS = 4000  # a longer command is a script
 _SHELL_TOOL = re.compile(
     r"""(?x)
       (?:^|_)(?:bash|sh|zsh|shell|powershell|terminal)(?:_|$)
-    | (?:^|_)(?:run|exec|execute)(?:_command|_cmd)?$
-    | ^(?:write_stdin|task_output|wait)$
+    | (?:^|_)(?:exec|(?:run|exec|execute)_(?:command|cmd))$
+    | ^(?:run|execute|write_stdin|task_output|wait)$
     """
 )
 _WORD_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
-_COMMAND_ARGUMENTS = ("command", "cmd", "commands", "script")
+_COMMAND_ARGUMENTS = ("command", "cmd", "commands")
 _JOB_ARGUMENTS = ("session_id", "task_id", "bash_id", "shell_id", "cell_id")
 _SHELL_WRAPPER = re.compile(r"(?:\S*/)?(?:ba|z|da)?sh -l?c")
 
 # Codex's `exec` tool takes JavaScript, such as `text(await tools.exec_command({cmd: "pytest"}))`.
-_SCRIPT_CALL = re.compile(r"\btools\.\w+\(")
+_SCRIPT_TOOL = "exec"
 _SCRIPT_COMMAND = re.compile(r"""\bcmd"?\s*+:\s*+("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|`[^`]*+`)""")
 _SCRIPT_JOB = re.compile(r'\bsession_id"?\s*+:\s*+(\d+)')
 
@@ -47,15 +47,16 @@ def find_commands(name: str, arguments: object) -> list[str]:
     """List the commands that a call of a shell tool runs. Most run one. For any other call, the list is empty."""
     if not is_shell_tool(name):
         return []
-    commands = map(str.strip, _read_commands(arguments)[:_MAX_COMMANDS])
-    return list(filter(None, commands))
+    if name == _SCRIPT_TOOL and isinstance(arguments, str):
+        commands = [_read_string(literal) for literal in _SCRIPT_COMMAND.findall(arguments)]
+    else:
+        commands = _read_commands(arguments)
+    return [command.strip() for command in commands[:_MAX_COMMANDS] if command.strip()]
 
 
 def _read_commands(arguments: object) -> list[str]:
     if isinstance(arguments, str):
-        if not _SCRIPT_CALL.search(arguments):
-            return [arguments]
-        return [_read_string(literal) for literal in _SCRIPT_COMMAND.findall(arguments)]
+        return [arguments]
     for key in _COMMAND_ARGUMENTS:
         value = as_dict(arguments).get(key)
         if isinstance(value, str):

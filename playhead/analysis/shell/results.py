@@ -27,7 +27,7 @@ _HEADERS = (
     rf"Command executed in terminal (?:.*\n)??.*Exit code: {_CODE}\nOutput:",  # Roo Code
     rf"<returncode>{_CODE}</returncode>",  # mini-swe-agent
     # Claude Code's report on a command in the background
-    rf"(?:<\w+>.*</\w+>\s+){{1,5}}?(?:<exit_code>{_CODE}</exit_code>|<status>running</status>(?P<job>))",
+    rf"(?:<\w+>[^<]*</\w+>\s+){{1,5}}?(?:<exit_code>{_CODE}</exit_code>|<status>running</status>(?P<job>))",
     r"Command (?:running in|.{0,100}(?:moved to the|backgrounded))[^\n]{0,40}?\bID: (?P<job>\w+)",
     r"Command (?:is still running|moved to background)(?P<job>)",  # Cline and Gemini CLI
 )

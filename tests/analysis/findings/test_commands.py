@@ -143,6 +143,34 @@ def test_a_running_command_ends_in_the_call_that_asks_about_it(last_poll, found)
     assert all(finding.message.startswith("exec_command(pytest) failed") for finding in story.run().findings)
 
 
+@pytest.mark.parametrize(
+    ("status", "frame", "found"),
+    [
+        ("completed", "<system-reminder>\n%s\n</system-reminder>", [("tool_error", True)]),
+        ("failed", "%s", [("tool_error", False), ("tool_error", False)]),
+        ("completed", "What does this mean? %s", [("tool_error", False)]),
+    ],
+)
+def test_a_command_in_the_background_ends_in_claude_codes_notice(status, frame, found):
+    story = Story()
+    talk = story.talk(system="You are Claude Code.", tools=TOOLS)
+    talk.uses("Bash", "Exit code 1", command="pytest")
+    talk.uses("Bash", "Command running in background with ID: b1. Wait.", command="pytest", run_in_background=True)
+    fields = f"<task-id>b1</task-id>\n<status>{status}</status>\n<summary>Background command {status}</summary>"
+    talk.hears(frame % f"<task-notification>\n{fields}\n</task-notification>")
+    talk.says()
+    assert story.found() == found
+
+
+def test_a_tool_that_is_no_shell_recovers_with_any_arguments():
+    story = Story()
+    talk = story.talk(tools=[tool("sql_execute", {"type": "object"})])
+    talk.uses("sql_execute", "Error: no such table", command="SELECT * FROM user")
+    talk.uses("sql_execute", "[]", command="SELECT * FROM users")
+    talk.says()
+    assert story.found() == [("tool_error", True)]
+
+
 def run_script(talk, printed=None, **codes):
     """Call Codex's `exec` tool with a script that runs these commands, which exit with these codes."""
     talk.asks(("exec", "".join(f'text(await tools.exec_command({{cmd: "{command}"}}));' for command in codes)))
