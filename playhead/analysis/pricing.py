@@ -132,6 +132,8 @@ def call_cost(
         return Cost(billing.charged_usd)
 
     url = exchange.sent_to or exchange.url
+    if exchange.attempts:
+        api = exchange.attempts[-1].api or api
     key = PriceKey(url, api, models, tuple(billing.terms.items()), _to_minute(exchange.started_at))
     cost = _price_usage(tables, key, _usage_without_extras(response), billing.units)
     if cost is None:

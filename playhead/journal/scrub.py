@@ -154,6 +154,9 @@ class Scrubber:
 
     def scrub_attempt(self, attempt: Attempt) -> Attempt:
         """Scrub an attempt's error. Its body is shortened only afterwards, so that no key is cut in two and missed."""
+        if attempt.changes:  # They quote the names of the request's tools and fields.
+            changes = tuple(replace(change, what=self.scrub_text(change.what)) for change in attempt.changes)
+            attempt = replace(attempt, changes=changes)
         error = attempt.error
         if not error:
             return attempt

@@ -5,7 +5,8 @@ starts with one of:
 
 - a tag, such as `region`: the model's `tags` have none of the values that the route requires.
 - `body`: the request is not a JSON object.
-- `api`: the upstream does not offer the caller's API. A route does not translate.
+- `api`: the upstream does not offer the caller's API, and the route does not translate the call.
+- `translate`: a translation would lose something on which the answer depends.
 - `tools`, `images` or `json`: the request needs this ability, and the model has a `can` setting that does not list it.
 - `context`: the request leaves less than 256 tokens for the answer, or an eighth of the context if that is less. The
   request's size is estimated at four bytes of UTF-8 per token and 500 tokens for an attachment.
@@ -19,7 +20,7 @@ Then the route's `pick` ranks the remaining candidates. The first gets the call,
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from playhead.analysis.digests import hash_strings
 from playhead.analysis.formatting import format_cost, format_duration, format_list
 from playhead.analysis.pricing import estimate_cost
 from playhead.policy.routes import Policy, RouteQuery
+from playhead.policy.translation import TranslationTrial, can_translate
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Model, Route, Upstream, as_tuple, unmet_tags
@@ -36,12 +38,20 @@ from playhead.wire.requests import Requirements
 
 _MIN_ANSWER_TOKENS = 256
 _TYPICAL_ANSWER_TOKENS = 500
+_MAX_LISTED_LOSSES = 5
 _ESTIMATE_MARGIN = 1.25  # The estimate can be low, and some servers refuse a limit that overruns their context.
 
 
-def decide(policy: Policy, route: Route, query: RouteQuery, requirements: Requirements, health: Health) -> Decision:
-    """Rule out and rank the candidates of the route that takes a call."""
-    return _RouteEvaluation(policy, route, query, requirements, health).decide()
+def decide(
+    policy: Policy,
+    route: Route,
+    query: RouteQuery,
+    requirements: Requirements,
+    health: Health,
+    trials: Mapping[str, TranslationTrial] | None = None,
+) -> Decision:
+    """Rule out and rank the candidates of the route that takes a call. `trials` has those that need a translation."""
+    return _RouteEvaluation(policy, route, query, requirements, health, trials or {}).decide()
 
 
 def unrouted_decision(policy: Policy, query: RouteQuery) -> Decision:
@@ -91,9 +101,10 @@ class _RouteEvaluation:
     query: RouteQuery
     requirements: Requirements
     health: Health
+    trials: Mapping[str, TranslationTrial]
 
     def decide(self) -> Decision:
-        exclusions = {name: list(self._check_constraints(self.policy.models[name])) for name in self.route.candidates}
+        exclusions = {name: list(self._check_constraints(name)) for name in self.route.candidates}
         self._exclude_without_state(exclusions)
         self._exclude_resting(exclusions)
         ranking = self._rank(_eligible(exclusions))
@@ -115,16 +126,22 @@ class _RouteEvaluation:
 
     # Constraints
 
-    def _check_constraints(self, model: Model) -> Iterator[Exclusion]:
+    def _check_constraints(self, name: str) -> Iterator[Exclusion]:
+        model = self.policy.models[name]
         for tag in unmet_tags(model, self.route):
             yield _missing_tag(self.route, model, tag)
         if not self.query.is_readable:
             yield Exclusion("body", "the request is not a JSON object, so its model cannot be changed")
-        yield from self._check_api(model)
+        if name in self.trials:
+            yield from self._check_translation(self.trials[name])
+        else:
+            yield from self._check_api(model)
         for ability in self.requirements.abilities:
             if model.can is not None and ability not in model.can:
                 yield Exclusion(ability, f"the request needs {ability}, which its `can` does not list")
-        yield from self._check_size(model)
+        yield from self._check_context(model)
+        if name not in self.trials:  # A translation drops the budget.
+            yield from self._check_thinking_budget(model)
         if model.upstream != self.query.upstream and model.upstream in self.health.keyless:
             yield _missing_key(self.policy.upstreams[model.upstream])
 
@@ -132,16 +149,27 @@ class _RouteEvaluation:
         query = self.query
         apis = self.policy.upstreams[model.upstream].apis
         if apis and query.api not in apis:
-            yield Exclusion("api", f"the call is {query.api}, and '{model.upstream}' speaks {', '.join(apis)}")
+            detail = f"the call is {query.api}, and '{model.upstream}' speaks {', '.join(apis)}"
+            if not self.route.translate and can_translate(query.api) and any(map(can_translate, apis)):
+                detail += " (to use it anyway, set translate = true on the route)"
+            yield Exclusion("api", detail)
         elif model.upstream != query.upstream and is_vertex_raw_predict(query.path):
             detail = f"the call has the form of Vertex AI, which only '{query.upstream}' is known to take"
             yield Exclusion("api", detail)
 
-    def _check_size(self, model: Model) -> Iterator[Exclusion]:
+    def _check_translation(self, trial: TranslationTrial) -> Iterator[Exclusion]:
+        if state := self.requirements.state:
+            yield Exclusion("translate", f"its {state.field} names something that only a provider can look up")
+        elif trial.losses:
+            yield Exclusion("translate", f"{trial.api} would lose {'; '.join(trial.losses[:_MAX_LISTED_LOSSES])}")
+
+    def _check_context(self, model: Model) -> Iterator[Exclusion]:
         input_tokens = self.requirements.input_tokens
         if model.context and input_tokens + self._min_answer_tokens(model.context) > model.context:
             size = f"the request has about {input_tokens:,} tokens"
             yield Exclusion("context", f"{size}, which leaves too little of its {model.context:,} for an answer")
+
+    def _check_thinking_budget(self, model: Model) -> Iterator[Exclusion]:
         min_output_tokens = self.requirements.min_output_tokens
         if model.max_output and min_output_tokens > model.max_output:
             budget = f"the budget for thinking is {min_output_tokens - 1:,} tokens"
@@ -212,13 +240,13 @@ class _RouteEvaluation:
         if is_embedding(self.query.api):
             output_tokens = 0
         usage = Usage(max(self.requirements.input_tokens, 1), output_tokens)
-        api = self.query.api or DEFAULT_API
 
         costs = {}
         figures = dict.fromkeys(names, "no price")
         for name in names:
             model = self.policy.models[name]
             url = self.policy.upstreams[model.upstream].url
+            api = self._find_translated_api(name) or self.query.api or DEFAULT_API
             cost = estimate_cost(self.policy.prices, url, self.query.time, api, model.name, usage)
             if cost is not None:
                 costs[name] = cost
@@ -285,11 +313,18 @@ class _RouteEvaluation:
             reason="; ".join(self._describe_eligible(name, ranking, output_limit)),
             rank=ranking.names.index(name) + 1,
             output_limit=output_limit,
+            api=self._find_translated_api(name),
         )
+
+    def _find_translated_api(self, name: str) -> str | None:
+        trial = self.trials.get(name)
+        return trial.api if trial else None
 
     def _describe_eligible(self, name: str, ranking: Ranking, output_limit: int | None) -> Iterator[str]:
         model = self.policy.models[name]
         yield "meets every constraint"
+        if api := self._find_translated_api(name):
+            yield f"translated to {api}"
         if name in ranking.figures:
             yield ranking.figures[name]
         if output_limit:

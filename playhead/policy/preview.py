@@ -15,10 +15,11 @@ from playhead.analysis.runs import step_numbers
 from playhead.formats.recording import Recording
 from playhead.policy.decision import decide, unrouted_decision
 from playhead.policy.routes import Policy, RouteQuery, build_query, find_route, find_violation
+from playhead.policy.translation import TranslatableRequest, TranslatedHistories, read_translatable_request
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
-from playhead.schemas.routing import Candidate, Decision, Health
+from playhead.schemas.routing import Candidate, Decision, Health, RequestChange
 from playhead.schemas.settings import Config, Route
 from playhead.wire.errors import is_retryable
 from playhead.wire.neutral import ModelResponse
@@ -53,10 +54,16 @@ class Destination(Struct, frozen=True):
     cost_usd: float | None = None
     """The call's cost in US dollars. For the new destination it is an estimate for the same tokens, none of them
     cached. It is null if the call does not move, or if the price or the usage is unknown."""
+    api: str | None = None
+    """The API into which the call is translated. It is null if the call keeps its own."""
+    changes: tuple[RequestChange, ...] = ()
+    """What the translation adapts or drops."""
 
     def differs_from(self, other: "Destination") -> bool:
         """Whether the call would be sent differently. The names of routes and targets do not count."""
-        return self.upstream != other.upstream or self.model != other.model or self.output_limit != other.output_limit
+        if self.upstream != other.upstream or self.model != other.model:
+            return True
+        return self.output_limit != other.output_limit or self.api != other.api
 
 
 class PreviewedCall(Struct, frozen=True, kw_only=True):
@@ -69,7 +76,7 @@ class PreviewedCall(Struct, frozen=True, kw_only=True):
     n: int
     """The step's number within the run."""
     changed: bool
-    """Whether the call would get another upstream, model or output limit."""
+    """Whether the call would get another upstream, model, API or output limit."""
     before: Destination
     """Where it went."""
     after: Destination
@@ -118,6 +125,7 @@ class _Previewer:
         self.notes: dict[str, None] = {}  # an ordered set
         self._config = config
         self._reader = PromptReader()
+        self._histories = TranslatedHistories()
         # By id in this run's responses, the destination that would store it.
         self._state_holders: dict[str, Destination] = {}
 
@@ -140,13 +148,24 @@ class _Previewer:
     ) -> PreviewedCall:
         key = exchange.decision.key if exchange.decision else None
         query = build_query(exchange, api, run_tags, key)
+        route = find_route(self.policy.routes, query)
+        translatable = None
+        if route:
+            arguments = (self.policy, route, query, exchange.request, self._reader, self._histories)
+            translatable = read_translatable_request(*arguments)
         requirements = Requirements()
-        if query.is_readable:
+        if translatable:
+            requirements = translatable.requirements
+        elif query.is_readable:
             requirements = read_requirements(self._reader, api, exchange.request)
-        decision = self._decide(query, requirements, exchange.decision)
+        decision = self._decide(route, query, requirements, exchange.decision, translatable)
 
         before = _recorded_destination(exchange, query)
         after, reason = _previewed_destination(decision, query, _failed_models(exchange, query))
+        if translatable and after.target in translatable.trials:
+            after = replace(after, changes=translatable.trials[after.target].changes)
+            if exchange.response:
+                self._histories.learn(api, translatable.body, exchange.response.body)
         if requirements.leaves_state and exchange.response:
             self._state_holders |= dict.fromkeys(find_state_ids(exchange.response.body), after)
         is_changed = after.differs_from(before)
@@ -166,8 +185,14 @@ class _Previewer:
             candidates=decision.candidates,
         )
 
-    def _decide(self, query: RouteQuery, requirements: Requirements, recorded: Decision | None) -> Decision:
-        route = find_route(self.policy.routes, query)
+    def _decide(
+        self,
+        route: Route | None,
+        query: RouteQuery,
+        requirements: Requirements,
+        recorded: Decision | None,
+        translatable: TranslatableRequest | None,
+    ) -> Decision:
         if not recorded and self._depends_on_key(route, query):
             self.notes[_UNKNOWN_KEY_NOTE] = None
         if not route:
@@ -178,7 +203,8 @@ class _Previewer:
         health = self._restore_health(requirements, recorded)
         if route.pick == "fastest" and not health.targets.keys() >= set(route.candidates):
             self.notes[_UNKNOWN_LATENCY_NOTE] = None
-        return decide(self.policy, route, query, requirements, health)
+        trials = translatable.trials if translatable else None
+        return decide(self.policy, route, query, requirements, health, trials)
 
     def _depends_on_key(self, route: Route | None, query: RouteQuery) -> bool:
         """Whether a route other than `route` would take the call, if the call had the right key."""
@@ -220,11 +246,15 @@ class _Previewer:
         upstream = self._config.upstreams.get(destination.upstream or "")
         url = upstream.url if upstream else exchange.url
         usage = replace(response.usage, cached_tokens=None)
-        return estimate_cost(self._config.prices, url, exchange.started_at, api, destination.model, usage)
+        return estimate_cost(
+            self._config.prices, url, exchange.started_at, destination.api or api, destination.model, usage
+        )
 
 
 def _to_destination(rule: str, candidate: Candidate) -> Destination:
-    return Destination(rule, candidate.target, candidate.upstream, candidate.model, candidate.output_limit)
+    return Destination(
+        rule, candidate.target, candidate.upstream, candidate.model, candidate.output_limit, api=candidate.api
+    )
 
 
 def _recorded_destination(exchange: Exchange, query: RouteQuery) -> Destination:
@@ -235,7 +265,8 @@ def _recorded_destination(exchange: Exchange, query: RouteQuery) -> Destination:
     last_target = exchange.attempts[-1].target if exchange.attempts else None
     for candidate in decision.ranked_candidates:
         if last_target in (None, candidate.target):
-            return _to_destination(decision.rule, candidate)
+            changes = exchange.attempts[-1].changes if exchange.attempts else ()
+            return replace(_to_destination(decision.rule, candidate), changes=changes)
     return Destination(decision.rule)
 
 

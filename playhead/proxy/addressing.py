@@ -125,7 +125,7 @@ def build_direct_request(settings: Settings, name: str, api: Api | None, request
     key = settings.keys.get(name)
     if key:
         key_header = _key_header(upstream, api, _callers_key_header(request.headers))
-        headers = _with_key(without_headers(request.headers, credentials.KEY_HEADERS), key_header, key)
+        headers = with_key(without_headers(request.headers, credentials.KEY_HEADERS), key_header, key)
         request = replace(request, path=without_secrets(request.path), headers=headers)
     return _ask_for_usage(UpstreamRequest(name, upstream.url, request), upstream, api)
 
@@ -153,7 +153,7 @@ def build_candidate_request(
     request = _without_credentials(request, original)
     key = settings.keys.get(candidate.upstream)
     if key:
-        request = replace(request, headers=_with_key(request.headers, _key_header(upstream, api), key))
+        request = replace(request, headers=with_key(request.headers, _key_header(upstream, api), key))
     return _ask_for_usage(UpstreamRequest(candidate.upstream, upstream.url, request), upstream, api)
 
 
@@ -201,7 +201,7 @@ def _key_header(upstream: Upstream, api: Api | None, callers_header: str | None 
     return (upstream.api_key_header or callers_header or usual).lower()
 
 
-def _with_key(headers: Headers, name: str, key: str) -> Headers:
+def with_key(headers: Headers, name: str, key: str) -> Headers:
     value = f"Bearer {key}" if name == "authorization" else key
     return (*without_headers(headers, [name]), (name, value))
 

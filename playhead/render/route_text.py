@@ -50,6 +50,8 @@ def _format_destination(destination: Destination) -> str:
     if not destination.upstream:
         return "refused"
     text = f"{destination.model or 'the requested model'} on {destination.upstream}"
+    if destination.api:
+        text += f", translated to {destination.api}"
     if destination.output_limit:
         text += f", at most {destination.output_limit:,} output tokens"
     if destination.target:
@@ -62,6 +64,8 @@ def _format_group(move: _Move, calls: list[PreviewedCall]) -> str:
     for candidate in calls[0].candidates:
         if not candidate.eligible:
             fields.append(("ruled out", f"{candidate.target}: {candidate.reason}"))
+    changes = dict.fromkeys(change for call in calls for change in call.after.changes)
+    fields += [(change.kind, change.what) for change in changes]
     if cost := _format_cost_change(calls):
         fields.append(("cost", cost))
     fields.extend(_run_fields(calls))

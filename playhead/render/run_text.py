@@ -221,6 +221,9 @@ def _routing_lines(step: Step) -> Iterator[TranscriptLine]:
     if formatting.was_retried_or_delayed(step):
         for attempt in step.attempts:
             yield TranscriptLine("attempt", formatting.format_attempt(attempt), attempt.target)
+    if step.attempts:
+        for change in step.attempts[-1].changes:
+            yield TranscriptLine(change.kind, change.what)
 
 
 def _finding_line(finding: Finding) -> TranscriptLine:

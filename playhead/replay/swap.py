@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from playhead.journal.credentials import find_api_key
 from playhead.proxy.addressing import build_candidate_request
-from playhead.proxy.asgi import json_headers
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import (
     BufferedResponse,
@@ -19,12 +18,11 @@ from playhead.proxy.transports.base import (
     PreparedCall,
     ResponseStream,
     Transport,
-    TruncatedError,
     read_all,
     remove_header,
 )
+from playhead.proxy.transports.translation import request_in_other_api, translate_response
 from playhead.replay.options import ReplayOptions
-from playhead.replay.player import TapeResponse
 from playhead.replay.report import Origin
 from playhead.replay.swap_targets import (
     SwapTarget,
@@ -39,16 +37,13 @@ from playhead.wire.neutral import ModelResponse, RequestChanges
 from playhead.wire.providers.registry import get_provider, get_translation
 from playhead.wire.responses import parse_response
 from playhead.wire.translation import edits
-from playhead.wire.translation.base import Framing
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
+from playhead.wire.translation.refusals import KnownRefusals
+from playhead.wire.translation.stream import TranslatedCall
 from playhead.wire.translation.system_prompt import with_system
-from playhead.wire.translation.translator import TranslatedRequest, Translator
+from playhead.wire.translation.translator import Translator
 from playhead.wire.values import Json, as_dict
 
-_KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
-_RETRY_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
-_BAD_REQUEST_STATUSES = (400, 422)
-_MAX_REFUSED_FIELDS = 6
 _MAX_REMEMBERED_TOOL_CALLS = 200
 
 
@@ -60,6 +55,7 @@ class _SwappedCall:
     target: SwapTarget
     callers_api: Api
     target_api: Api
+    is_translated: bool
     body: Json
 
     async def send(self, call: PreparedCall) -> ResponseStream:
@@ -78,49 +74,66 @@ class ModelSwap:
         self._rewriter = rewriter
         self._changes = rewriter.changes
         self._translator = Translator()
-        # These two hold what each target's errors have revealed.
-        self._output_limits: dict[SwapTarget, int] = {}
-        self._refused_fields: defaultdict[SwapTarget, list[str]] = defaultdict(list)
+        self._refusals: defaultdict[SwapTarget, KnownRefusals] = defaultdict(
+            lambda: KnownRefusals(rewriter.is_under_test)
+        )
 
     def prepare(self, call: PreparedCall, api: Api, target: SwapTarget) -> PreparedCall:
         """Have `target` answer the call. The call's request must be decoded, and have no placeholder for a key."""
         config = self._settings.config
         body = as_dict(jsontext.loads_or_none(call.request.body))
+        target_api = choose_api(target, api, call.exchange.upstream, config)
+        is_translated = target_api != api or not get_translation(api, body).suits(target.model)
+        attempt = Attempt(target=target.label, upstream=target.upstream, model=target.model)
+        if is_translated:
+            attempt = replace(attempt, api=target_api)
         exchange = replace(
             call.exchange,
             swapped=True,
             usage_added=get_provider(api).omits_stream_usage(body),
-            attempts=(Attempt(target=target.label, upstream=target.upstream, model=target.model),),
+            attempts=(attempt,),
             sent_to=config.upstreams[target.upstream].url,
         )
-        target_api = choose_api(target, api, exchange.upstream, config)
         return replace(
             call,
             exchange=exchange,
-            responder=_SwappedCall(self, target, api, target_api, body),
+            responder=_SwappedCall(self, target, api, target_api, is_translated, body),
             wrap_response=self._observer.watch(api, call.request.body, "live", is_swapped=True),
         )
 
     async def send(self, swapped: _SwappedCall, call: PreparedCall) -> ResponseStream:
         """Send a prepared call to its target."""
         api = swapped.callers_api
-        framing = get_translation(api).detect_framing(call.request, swapped.body)
         body = self._rewriter.prepare_for_swap(api, swapped.body)
-
-        if swapped.target_api == api:
+        if swapped.is_translated:
+            response = await self._send_translated(swapped, call, body)
+        else:
             if call.exchange.usage_added:
                 body = get_provider(api).with_stream_usage(body)
             response = await self._send_adapted(swapped, call, body)
-        else:
-            self._changes.adapted(f"{api} is translated to {swapped.target_api}")
-            is_stream = framing != "json"
-            translated = self._translator.translate_request(api, swapped.target_api, body, is_stream, self._changes)
-            translated_call = call.with_request(request_in_other_api(call.request, swapped.target_api, framing))
-            response = await self._send_adapted(swapped, translated_call, translated.body)
-            response = await self._translate_response(response, swapped, translated, framing, call.exchange.id)
-
         response.usage_added = call.exchange.usage_added
         return response
+
+    async def _send_translated(self, swapped: _SwappedCall, call: PreparedCall, body: Json) -> ResponseStream:
+        api = swapped.callers_api
+        framing = get_translation(api, body).detect_framing(call.request, body)
+        self._changes.adapted(f"{api} is translated to {swapped.target_api}")
+        request = self._translator.translate_request(api, swapped.target_api, body, framing != "json", self._changes)
+        self._observer.swapped_model_marks |= request.own_marks
+        translated = TranslatedCall(
+            translator=self._translator,
+            request=request,
+            framing=framing,
+            response_id=call.exchange.id,
+            created=int(time.time()),
+            label=swapped.target.label,
+            model=swapped.target.model,
+            changes=self._changes,
+        )
+        call = call.with_request(request_in_other_api(call.request, swapped.target_api, framing))
+        response = await self._send_adapted(swapped, call, request.body)
+        max_bytes = self._settings.config.proxy.max_body_bytes
+        return await translate_response(response, translated, max_bytes, waits_for_output=True)
 
     async def _send_adapted(self, swapped: _SwappedCall, call: PreparedCall, body: Json) -> ResponseStream:
         """Adapt a request in the target's API to the target, and send it.
@@ -129,22 +142,23 @@ class ModelSwap:
         """
         api = swapped.target_api
         target = swapped.target
-        if not target.is_recorded:
+        if swapped.is_translated or not target.is_recorded:
             body = edits.strip_foreign_output(
                 api, body, target.model, self._observer.swapped_model_marks, self._changes
             )
         request, body = self._rewriter.apply_parameters(api, call.request, body)
-        body = get_translation(api).fit_request(body, target.model, request.headers, self._changes)
+        body = get_translation(api, body).fit_request(body, target.model, request.headers, self._changes)
         call = call.with_request(request)
 
+        refusals = self._refusals[target]
         while True:
-            accepted_body = self._without_known_refusals(api, body, target)
+            accepted_body = refusals.apply(api, body, target.max_output, self._changes)
             response = await self._send_once(swapped, call, accepted_body)
-            if response.status not in _BAD_REQUEST_STATUSES or len(self._refused_fields[target]) >= _MAX_REFUSED_FIELDS:
+            if not refusals.can_learn_from(response.status):
                 return response
             error_body = await read_all(response)
             message = parse_error_response(response.status, error_body).message
-            if not self._learn_from_refusal(target, accepted_body, message):
+            if not refusals.learn(api, accepted_body, message):
                 return BufferedResponse(response.status, response.headers, error_body)
 
     async def _send_once(self, swapped: _SwappedCall, call: PreparedCall, body: Json) -> ResponseStream:
@@ -171,75 +185,6 @@ class ModelSwap:
         if target.upstream != call.exchange.upstream or not find_api_key(call.request):
             return False
         return not self._settings.config.upstreams[target.upstream].api_key_env
-
-    def _without_known_refusals(self, api: Api, body: Json, target: SwapTarget) -> Json:
-        body = dict(body)
-        for name in self._refused_fields[target]:
-            edits.remove_refused_field(body, name, self._changes)
-        limit = self._output_limits.get(target) or target.max_output
-        if limit:
-            edits.lower_output_limit(api, body, limit, self._changes)
-        return body
-
-    def _learn_from_refusal(self, target: SwapTarget, body: Json, message: str) -> bool:
-        """Remember what an error message objects to. Returns whether that makes another try worthwhile."""
-        if target not in self._output_limits:
-            limit = edits.find_allowed_limit(body, message)
-            if limit:
-                self._output_limits[target] = limit
-                return True
-        name = edits.find_refused_field(body, message)
-        if name is None or name in self._refused_fields[target] or self._rewriter.is_under_test(name):
-            return False
-        self._refused_fields[target].append(name)
-        return True
-
-    async def _translate_response(
-        self,
-        response: ResponseStream,
-        swapped: _SwappedCall,
-        request: TranslatedRequest,
-        framing: Framing,
-        response_id: str,
-    ) -> ResponseStream:
-        body = await read_all(response)
-        if response.status != 200:
-            return _translate_error(response, parse_error_response(response.status, body), swapped)
-        parsed = parse_response(swapped.target_api, body)
-        if parsed.error:
-            return _translate_error(response, parsed.error, swapped)
-        if not parsed.complete:
-            raise TruncatedError("the stream ended without its terminal event")
-
-        self._observer.swapped_model_marks |= edits.find_authorship_marks(parsed.message)
-        parsed = replace(parsed, model=parsed.model or swapped.target.model)
-        created = int(time.time())
-        outgoing = self._translator.translate_response(parsed, request.original, response_id, created, self._changes)
-        encoded = get_translation(swapped.callers_api).encode_response(outgoing, framing)
-        return TapeResponse(
-            200, [("content-type", get_translation(swapped.callers_api).content_type(framing))], encoded
-        )
-
-
-def request_in_other_api(request: Request, api: Api, framing: Framing) -> Request:
-    """Start a request for another API. Of the caller's headers, only those with its API key are kept."""
-    key_headers = [pair for pair in request.headers if pair[0] in _KEY_HEADERS]
-    headers = (("content-type", "application/json"), *key_headers, *get_provider(api).default_headers)
-    return Request("POST", get_translation(api).request_path(framing), headers)
-
-
-def _translate_error(response: ResponseStream, fault: Fault, swapped: _SwappedCall) -> ResponseStream:
-    """Return the target's error in the shape of the caller's API."""
-    if response.status >= 400:
-        status = response.status
-    elif fault.kind == "rate_limited":
-        status = 429
-    else:
-        status = 502
-    message = f"{swapped.target.label} said: {fault.message}"
-    body = get_provider(swapped.callers_api).error_body(status, fault.kind, message)
-    retry_headers = [pair for pair in response.headers if pair[0].lower() in _RETRY_HEADERS]
-    return BufferedResponse(status, [*json_headers(body), *retry_headers], body)
 
 
 class Rewriter:
@@ -295,7 +240,7 @@ class Rewriter:
 
     def apply_parameters(self, api: Api, request: Request, body: Json) -> tuple[Request, Json]:
         """Set the parameters in the body. The request is returned too, since they may need another header."""
-        translation = get_translation(api)
+        translation = get_translation(api, body)
         parameters = self._options.parameters
         body = translation.normalize(body)
         for name, value in parameters.items():

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from playhead.analysis.reading.responses import final_destination
 from playhead.config.validate import suggest_name
+from playhead.policy import translation
 from playhead.proxy.settings import Settings, fits_in_header
 from playhead.replay.options import RECORDED
 from playhead.schemas.errors import PlayheadError
@@ -17,7 +18,6 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, without_userinfo
 from playhead.session.environment import SDKS
-from playhead.wire.providers.registry import DEFAULT_API, apis_of_upstream, is_conversational, offers_makers_apis
 
 
 class SwapTarget(NamedTuple):
@@ -30,6 +30,8 @@ class SwapTarget(NamedTuple):
     max_output: int | None = None
     is_recorded: bool = False
     """Whether it is the model that made the recording, and so accepts the signatures in its history."""
+    api: Api | None = None
+    """The API into which the recorded call was translated, if it was."""
 
 
 def resolve_target(name: str | None, config: Config, option: str = "--model") -> SwapTarget | None:
@@ -67,7 +69,8 @@ def recorded_target(
     recorded_upstream, model = final_destination(exchange, requested_model)
     upstream = upstream or recorded_upstream
     check_same_host(exchange, upstream, config)
-    return SwapTarget(f"{upstream}/{model}", upstream, model or "", is_recorded=True)
+    api = exchange.attempts[-1].api if exchange.attempts else None
+    return SwapTarget(f"{upstream}/{model}", upstream, model or "", is_recorded=True, api=api)
 
 
 def check_same_host(exchange: Exchange, name: str, config: Config) -> None:
@@ -102,26 +105,8 @@ def choose_api(target: SwapTarget, callers_api: Api, callers_upstream: str, conf
     Use the caller's API, unless the target is known not to support it.
     """
     if target.is_recorded:
-        return callers_api
-    apis = config.upstreams[target.upstream].apis
-    if not apis and target.upstream != callers_upstream:
-        apis = _usual_apis(target.upstream, config)
-    conversational = list(filter(is_conversational, apis))
-    if callers_api in conversational or not conversational:
-        return callers_api
-    return conversational[0]
-
-
-def _usual_apis(name: str, config: Config) -> tuple[Api, ...]:
-    """Return the APIs that an upstream's name implies. The upstream of the provider that defines an API keeps that API
-    even if its URL was changed.
-    """
-    if not offers_makers_apis(name, config.upstreams[name].url):
-        return ()
-    makers_apis = tuple(apis_of_upstream(name))
-    if not makers_apis and config.upstreams[name].url == BUILT_IN_UPSTREAMS.get(name):
-        return (DEFAULT_API,)
-    return makers_apis
+        return target.api or callers_api
+    return translation.choose_api(target.upstream, config.upstreams[target.upstream], callers_api, callers_upstream)
 
 
 def default_key_variables(name: str) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """What Playhead records about the routing of a call: the decision, its inputs and each attempt."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -48,6 +48,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     """Its place in the order of attempts, where 1 is tried first. Null if it was ruled out."""
     output_limit: int | None = None
     """The value to which the request's limit on output tokens is lowered for this model. Null if it is unchanged."""
+    api: str | None = None
+    """The API into which the call is translated for this model. Null if it takes the caller's own."""
 
 
 class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -73,6 +75,15 @@ class Decision(Struct, frozen=True, omit_defaults=True, kw_only=True):
         """The eligible candidates, in the order in which they are tried."""
         eligible = [candidate for candidate in self.candidates if candidate.eligible]
         return sorted(eligible, key=lambda candidate: candidate.rank or 0)
+
+
+class RequestChange(Struct, frozen=True):
+    """Something that Playhead changed in a request so that the model would accept it."""
+
+    kind: Literal["adapted", "dropped"]
+    """`adapted` if it was sent in another form, and `dropped` if it was left out."""
+    what: str
+    """What was changed, and why."""
 
 
 class AttemptError(Struct, frozen=True):
@@ -103,6 +114,10 @@ class Attempt(Struct, frozen=True, kw_only=True):
     """The milliseconds spent in backoff and in the queue before this attempt."""
     latency_ms: _Milliseconds | None = None
     """How long the attempt took, in milliseconds."""
+    api: str | None = None
+    """The API into which the call was translated. Null if it was sent in the caller's own."""
+    changes: tuple[RequestChange, ...] = ()
+    """What a route with `translate` adapted or dropped for this attempt."""
 
 
 class StepRoute(Struct, frozen=True, kw_only=True):

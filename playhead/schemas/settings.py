@@ -112,7 +112,7 @@ class Upstream(Struct, frozen=True):
     api: Api | tuple[Api, ...] | None = None
     """The API that this upstream accepts, or a list of them: `openai-chat`, `openai-responses`, `anthropic`, `gemini`,
     `gemini-interactions`, `bedrock`, `ollama`, `ollama-generate`, `ollama-embed` or `openai-embeddings`. A route sends
-    it no other, and a replay translates to the first. If unset, it accepts any, except that `openai`, `anthropic` and
+    it no other, and a translation uses the first. If unset, it accepts any, except that `openai`, `anthropic` and
     `gemini` at their own URLs accept only their own."""
     api_key_env: ShortText | None = None
     """The environment variable that holds this upstream's key, which replaces the caller's key on every call.
@@ -260,6 +260,10 @@ class Route(Struct, frozen=True, omit_defaults=True, kw_only=True):
     also holds for fallbacks, and for calls that a route cannot move, such as file uploads."""
     candidates: Annotated[tuple[ShortText, ...], Meta(min_length=1, max_length=50)]
     """The models to choose from, by their names under `[models]`."""
+    translate: bool = False
+    """Lets the route use a candidate whose upstream speaks another API than the caller. The request and the response
+    are translated, and the step lists what was adapted. A candidate is skipped for a request that it would get only in
+    part, such as one with a provider's built-in tool."""
     pick: Literal["first", "cheapest", "fastest", "weighted"] = "first"
     """The order in which candidates are tried. `first` is the order of `candidates`. `cheapest` goes by the price of
     this request plus 500 output tokens, and a model with no price goes last. `fastest` goes by the median time of a

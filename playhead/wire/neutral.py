@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import Message, RefusalPart, Tool
+from playhead.schemas.routing import RequestChange as RequestChange
 from playhead.schemas.runs import Usage
 from playhead.wire.values import Json, sum_known
 
@@ -245,23 +246,22 @@ class OutgoingResponse(Struct, frozen=True):
         return api_reasons.get(self.stop_reason) or self.response.ending
 
 
-class RequestChange(Struct, frozen=True):
-    """Something that Playhead changed in a request so that the model would accept it."""
-
-    kind: Literal["adapted", "dropped"]
-    """`adapted` if it was sent in another form, and `dropped` if it was left out."""
-    what: str
-    """What was changed, and why."""
-
-
 class RequestChanges:
     """Collects the changes made to requests. Each is listed once, however often it is made."""
 
     def __init__(self) -> None:
         self._changes: dict[RequestChange, None] = {}
+        self.losses: dict[str, None] = {}
+        """What was dropped although the answer depends on it, as an ordered set."""
 
     def __iter__(self) -> Iterator[RequestChange]:
         return iter(self._changes)
+
+    def copy(self) -> "RequestChanges":
+        copied = RequestChanges()
+        copied._changes = dict(self._changes)
+        copied.losses = dict(self.losses)
+        return copied
 
     def adapted(self, what: str) -> None:
         """Note that something was sent in another form."""
@@ -270,3 +270,8 @@ class RequestChanges:
     def dropped(self, what: str) -> None:
         """Note that something was left out."""
         self._changes[RequestChange("dropped", what)] = None
+
+    def lost(self, what: str) -> None:
+        """Note that something was left out on which the answer depends. A route does not send such a request."""
+        self.dropped(what)
+        self.losses[what] = None

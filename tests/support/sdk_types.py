@@ -53,8 +53,10 @@ def read_by_sdk(api, body, streams):
     transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=kind, content=body))
     if api == "gemini":
         documents = [line[6:] for line in body.splitlines() if line] if streams else [body]
-        [response] = map(genai.types.GenerateContentResponse.model_validate_json, documents)
-        text = "".join(part.text for part in response.candidates[0].content.parts if part.text and not part.thought)
+        responses = list(map(genai.types.GenerateContentResponse.model_validate_json, documents))
+        parts = [part for response in responses for part in response.candidates[0].content.parts]
+        text = "".join(part.text for part in parts if part.text and not part.thought)
+        response = responses[-1]
         usage = response.usage_metadata
         tokens = usage and (usage.prompt_token_count, usage.candidates_token_count + (usage.thoughts_token_count or 0))
         return text, [(call.name, call.args) for call in response.function_calls or ()], tokens

@@ -2,6 +2,7 @@
 
 - A timeout, a connection error or a retryable status is retried, as `RetrySchedule` says.
 - An account with no credit, `x-should-retry: false` or a full queue moves on to the next candidate at once.
+- A translated attempt whose model refuses an optional field is made again without that field.
 - Any other error goes to the client.
 - A stream is held back until its first content, so that an early error event can be retried and can become a real
   status. Once the client has content, nothing is retried, but a later error still counts against the target.
@@ -14,14 +15,14 @@ import contextlib
 import re
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.proxy import asgi
-from playhead.proxy.addressing import without_headers
+from playhead.proxy.addressing import build_candidate_request, without_headers
 from playhead.proxy.transports.base import (
     BufferedResponse,
     DeclinedError,
@@ -36,9 +37,10 @@ from playhead.proxy.transports.concurrency import ConcurrencyLimiter, Release, e
 from playhead.proxy.transports.retries import HealthRecord, RetrySchedule, parse_retry_after
 from playhead.schemas.exchange import Fault, Headers, get_header
 from playhead.schemas.messages import Api
-from playhead.schemas.routing import Attempt, AttemptError, Candidate
+from playhead.schemas.routing import Attempt, AttemptError, Candidate, RequestChange
 from playhead.wire.encoding import Decoder, UndecodableError
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable, parse_error_response
+from playhead.wire.neutral import RequestChanges
 from playhead.wire.responses import EarlyError, StreamState, contains_error, probe_response
 
 _DEFAULT_TIMEOUT_SECONDS = 600.0  # The same as the SDKs'.
@@ -46,6 +48,7 @@ _HOLD_SECONDS = 3.0
 _ERROR_BODY_SECONDS = 5.0
 _MAX_HELD_BYTES = 2**20
 _MAX_RECORDED_ERROR_BYTES = 2**16
+_MAX_RECORDED_CHANGES = 100
 _KEPT_TAIL_BYTES = 4096
 _EVENT_START = re.compile(rb"(?:^|(?<=\n\n)|(?<=\n\r\n))(?:event|data):")
 _NO_ATTEMPTS_LEFT = Fault(
@@ -101,6 +104,38 @@ class AttemptFailure(Struct, frozen=True):
         return BufferedResponse(self.status, headers, self.body)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AttemptCall:
+    """A call as it goes to one candidate. A subclass translates what comes back."""
+
+    call: PreparedCall
+    api: Api
+    """The API in which it is sent."""
+    changes: RequestChanges = field(default_factory=RequestChanges)
+
+    @staticmethod
+    def in_callers_api(call: PreparedCall, api: Api, plain_body: bytes, candidate: Candidate) -> "AttemptCall":
+        """Address a call to a candidate, changing only its model and its limit on output."""
+        named_upstream = call.outgoing.upstream
+        outgoing = build_candidate_request(call.settings, named_upstream, api, call.request, plain_body, candidate)
+        return AttemptCall(call=replace(call, outgoing=outgoing, responder=None), api=api)
+
+    def list_changes(self) -> tuple[RequestChange, ...]:
+        return tuple(self.changes)[:_MAX_RECORDED_CHANGES]
+
+    def learn_from(self, failure: AttemptFailure) -> bool:
+        """Take note of a failure. Returns whether the next attempt at this candidate will avoid its cause."""
+        return False
+
+    def present_failure(self, failure: AttemptFailure) -> AttemptFailure:
+        """Return a failure as the client should get it."""
+        return failure
+
+    async def present_response(self, response: ResponseStream, on_new_changes: Callable[[], None]) -> ResponseStream:
+        """Return a response as the client should get it. `on_new_changes` is called if that adds to `changes`."""
+        return response
+
+
 class CandidateHealth(NamedTuple):
     """The two records of a candidate's health."""
 
@@ -113,34 +148,44 @@ class CandidateHealth(NamedTuple):
 class AttemptRunner:
     """Makes the attempts of one call, and journals each as it begins."""
 
-    api: Api
     is_stream: bool
     schedule: RetrySchedule
     upstream: Transport
     slots: ConcurrencyLimiter
-    build_call: Callable[[Candidate], Awaitable[PreparedCall]]
+    build_call: Callable[[Candidate], Awaitable[AttemptCall]]
     health_of: Callable[[Candidate], CandidateHealth]
 
     async def run(self) -> ResponseStream:
         failure = AttemptFailure(504, _NO_ATTEMPTS_LEFT)
         index = 0
         while candidate := self.schedule.candidate:
-            outcome = await self._attempt(index, candidate)
+            waiting_since = time.perf_counter()
+            if self.schedule.wait_seconds:
+                await asyncio.sleep(self.schedule.wait_seconds)
+            attempt_call = await self.build_call(candidate)
+            outcome = await self._attempt(index, candidate, attempt_call, waiting_since)
             if not isinstance(outcome, AttemptFailure):
                 return outcome
-            failure = outcome
+            failure = attempt_call.present_failure(outcome)
             index += 1
-            if not is_retryable(failure.status, failure.headers):
+            if attempt_call.learn_from(outcome):
+                continue
+            if not is_retryable(outcome.status, outcome.headers):
                 break
-            self._record_failure(candidate, failure)
+            self._record_failure(candidate, outcome)
         return failure.to_response()
 
-    async def _attempt(self, index: int, candidate: Candidate) -> ResponseStream | AttemptFailure:
-        waiting_since = time.perf_counter()
-        if self.schedule.wait_seconds:
-            await asyncio.sleep(self.schedule.wait_seconds)
-        call = await self.build_call(candidate)
-        attempt = Attempt(target=candidate.target, upstream=candidate.upstream, model=candidate.model)
+    async def _attempt(
+        self, index: int, candidate: Candidate, attempt_call: AttemptCall, waiting_since: float
+    ) -> ResponseStream | AttemptFailure:
+        call = attempt_call.call
+        attempt = Attempt(
+            target=candidate.target,
+            upstream=candidate.upstream,
+            model=candidate.model,
+            api=candidate.api,
+            changes=attempt_call.list_changes(),
+        )
 
         name = call.outgoing.upstream
         try:
@@ -157,15 +202,18 @@ class AttemptRunner:
         health.shared.record_try(self.is_stream)
         running = _RunningAttempt(self, health.shared, release)
         try:
-            failure = await running.send(call)
+            failure = await running.send(call, attempt_call.api)
         except BaseException:
             running.close()
             self.schedule.record_failure()  # The client may retry, and then gets what is left of the schedule.
             raise
 
+        def record_new_changes() -> None:
+            record_attempt(call, index, replace(attempt, changes=attempt_call.list_changes()))
+
         if failure is None:
             health.for_key.clear_failures()
-            return running.accept()
+            return await attempt_call.present_response(running.accept(), record_new_changes)
         running.close()
         latency_ms = elapsed_ms(running.started_at)
         attempt = replace(attempt, status=running.status, error=failure.to_attempt_error(), latency_ms=latency_ms)
@@ -202,7 +250,7 @@ class _RunningAttempt:
         self._first_content_ms: float | None = None
         self._is_accepted = False
 
-    async def send(self, call: PreparedCall) -> AttemptFailure | None:
+    async def send(self, call: PreparedCall, api: Api) -> AttemptFailure | None:
         """Send the call. Returns None if its response is fit for the client."""
         route_timeout = self._schedule.route.timeout_seconds or _DEFAULT_TIMEOUT_SECONDS
         seconds = min(route_timeout, self._schedule.seconds_left)
@@ -210,7 +258,7 @@ class _RunningAttempt:
             async with asyncio.timeout(seconds):
                 response = ManagedResponse(await self._runner.upstream.send(call), self._on_close)
                 self.status = response.status
-                probe = self._probe = ResponseProbe(response, self._runner.api)
+                probe = self._probe = ResponseProbe(response, api)
                 if response.status == 200:
                     response.read_timeout = self._seconds_left_for_first_content
                     return await self._wait_for_content(probe)

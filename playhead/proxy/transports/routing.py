@@ -34,12 +34,13 @@ from playhead.policy.routes import (
     listed_fingerprints,
     sends_data_to_provider,
 )
-from playhead.proxy.addressing import build_candidate_request, build_direct_request
+from playhead.policy.translation import TranslatableRequest, read_translatable_request
+from playhead.proxy.addressing import build_direct_request
 from playhead.proxy.forwarder import is_large
 from playhead.proxy.run_commands import private_opener
 from playhead.proxy.run_usage import ResponseReader
 from playhead.proxy.settings import Settings
-from playhead.proxy.transports.attempts import AttemptRunner, CandidateHealth
+from playhead.proxy.transports.attempts import AttemptCall, AttemptRunner, CandidateHealth
 from playhead.proxy.transports.base import (
     DecliningResponder,
     PreparedCall,
@@ -50,6 +51,7 @@ from playhead.proxy.transports.base import (
 )
 from playhead.proxy.transports.concurrency import ConcurrencyLimiter
 from playhead.proxy.transports.retries import HealthRecord, RetrySchedule
+from playhead.proxy.transports.route_translation import RouteTranslator
 from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Api
@@ -120,6 +122,8 @@ class _ParsedRequest(NamedTuple):
     requirements: Requirements
     plain_body: bytes
     """The body without its content-encoding."""
+    translatable: TranslatableRequest | None = None
+    """Set if the route may translate the call."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,7 @@ class Router:
         self._responses = responses
         self._slots = slots
         self._tags = tags
+        self._translator = RouteTranslator()
         self._per_thread = _ThreadReader()
         self._health: defaultdict[tuple[str, str], HealthRecord] = defaultdict(HealthRecord)
         self._health_by_key: LRUCache[tuple[str, str, str], HealthRecord] = LRUCache(_MAX_TRACKED_KEYS)
@@ -163,14 +168,14 @@ class Router:
 
     async def route(self, call: PreparedCall, policy: Policy, upstream: Transport) -> PreparedCall:
         """Put the decision on the call's record. If the call is routed or refused, also give it a responder."""
-        in_thread = is_large(call.request) or len(call.request.body) > _PARSE_IN_THREAD_BYTES
-        parsed = await _run(functools.partial(self._parse, call, policy), in_thread)
+        parsed = await _run(functools.partial(self._parse, call, policy), _is_slow_to_parse(call.request))
         self._record_policy(call, policy)
         if not call.api or not parsed.route:
             return _without_route(call, policy, parsed.query)
 
         health = await self._snapshot_health(call, parsed.route, parsed)
-        decision = decide(policy, parsed.route, parsed.query, parsed.requirements, health)
+        trials = parsed.translatable.trials if parsed.translatable else None
+        decision = decide(policy, parsed.route, parsed.query, parsed.requirements, health, trials)
         call = replace(call, exchange=replace(call.exchange, decision=decision))
         if not decision.ranked_candidates:
             return replace(call, responder=DecliningResponder(Fault("no_candidate", format_refusal(decision))))
@@ -183,17 +188,19 @@ class Router:
         """Try the candidates of a routed call, and return the response for the client."""
         named_upstream = call.outgoing.upstream
 
-        async def build_call(candidate: Candidate) -> PreparedCall:
-            arguments = (call.settings, named_upstream, plan.api, call.request, plan.parsed.plain_body, candidate)
-            outgoing = await _run(functools.partial(build_candidate_request, *arguments), is_large(call.request))
-            return replace(call, outgoing=outgoing, responder=None)
+        async def build_call(candidate: Candidate) -> AttemptCall:
+            parsed = plan.parsed
+            if parsed.translatable:
+                build = self._translator.plan_attempt(call, parsed.translatable, parsed.plain_body, candidate)
+                return await _run(build, _is_slow_to_parse(call.request))
+            build = functools.partial(AttemptCall.in_callers_api, call, plan.api, parsed.plain_body, candidate)
+            return await _run(build, is_large(call.request))
 
         def health_of(candidate: Candidate) -> CandidateHealth:
             return self._health_of(candidate.upstream, candidate.model, call.settings, call.request, plan.parsed.query)
 
         schedule = self._resume_schedule(plan, call) or RetrySchedule(plan.route, plan.decision.ranked_candidates)
         runner = AttemptRunner(
-            api=plan.api,
             is_stream=plan.parsed.requirements.streams,
             schedule=schedule,
             upstream=plan.upstream,
@@ -215,10 +222,13 @@ class Router:
         key_fingerprint = _key_fingerprint(policy, call.request)
         query = build_query(replace(call.exchange, request=request), call.api, self._tags, key_fingerprint)
         route = find_route(policy.routes, query)
-        requirements = Requirements()
-        if call.api and route and query.is_readable:
-            requirements = read_requirements(self._per_thread.reader, call.api, request)
-        return _ParsedRequest(query, route, requirements, request.body)
+        if not call.api or not route or not query.is_readable:
+            return _ParsedRequest(query, route, Requirements(), request.body)
+        reader = self._per_thread.reader
+        translatable = read_translatable_request(policy, route, query, request, reader, self._translator.histories)
+        if translatable:
+            return _ParsedRequest(query, route, translatable.requirements, request.body, translatable)
+        return _ParsedRequest(query, route, read_requirements(reader, call.api, request), request.body)
 
     def _record_policy(self, call: PreparedCall, policy: Policy) -> None:
         """Journal the policy's text once a day, since the store expires its data by the day."""
@@ -278,6 +288,10 @@ def _without_route(call: PreparedCall, policy: Policy, query: RouteQuery) -> Pre
         decision = replace(decision, reason=refusal)
         call = replace(call, responder=DecliningResponder(Fault("no_candidate", refusal)))
     return replace(call, exchange=replace(call.exchange, decision=decision))
+
+
+def _is_slow_to_parse(request: Request) -> bool:
+    return is_large(request) or len(request.body) > _PARSE_IN_THREAD_BYTES
 
 
 async def _run(work: Callable[[], _Result], in_thread: bool) -> _Result:

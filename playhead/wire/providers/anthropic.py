@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -9,10 +10,16 @@ from msgspec.structs import replace
 from playhead.schemas.exchange import Fault, Request, get_header
 from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
+from playhead.wire.deltas import CallDelta, Delta, DeltaReader, Prose
 from playhead.wire.errors import join_error_codes, parse_error
 from playhead.wire.neutral import Billing, ExtraUsage, ModelResponse, build_terms, build_units, merge_usage, sum_usages
 from playhead.wire.options import find_previous_message_id
-from playhead.wire.providers.anthropic_translation import DEFAULT_VERSION, VERSION_HEADER, AnthropicTranslation
+from playhead.wire.providers.anthropic_translation import (
+    DEFAULT_VERSION,
+    UNKNOWN_USAGE,
+    VERSION_HEADER,
+    AnthropicTranslation,
+)
 from playhead.wire.providers.base import ItemParser, Provider, error_type
 from playhead.wire.values import (
     Json,
@@ -26,6 +33,7 @@ from playhead.wire.values import (
     optional_str,
     parse_arguments,
     sum_known,
+    to_text,
     wrap_in_list,
 )
 
@@ -73,6 +81,41 @@ def _parse_tool(value: Any) -> list[Tool]:
     return [tool]
 
 
+class AnthropicDeltaReader(DeltaReader):
+    """Reads the output of a Messages stream."""
+
+    def __init__(self) -> None:
+        # By index, the input with which each open call was announced. It counts only if no fragment follows.
+        self._announced_inputs: dict[int | None, str] = {}
+
+    def read(self, event: Json) -> Iterator[Delta]:
+        index = first_count(event.get("index"))
+        match event.get("type"):
+            case "content_block_start":
+                yield from self._read_block(index, _parse_block(event.get("content_block")))
+            case "content_block_delta":
+                yield from self._read_fragment(index, as_dict(event.get("delta")))
+            case "content_block_stop" if index in self._announced_inputs:
+                yield CallDelta(index, arguments=self._announced_inputs.pop(index), is_last=True)
+
+    def _read_block(self, index: int | None, part: Part) -> Iterator[Delta]:
+        if isinstance(part, ToolCallPart):
+            self._announced_inputs[index] = to_text(part.arguments)
+            yield CallDelta(index, part.id, part.name)
+        elif isinstance(part, Prose) and part.text:
+            yield part
+
+    def _read_fragment(self, index: int | None, delta: Json) -> Iterator[Delta]:
+        if text := as_str(delta.get("text")):
+            yield TextPart(text)
+        if thinking := as_str(delta.get("thinking")):
+            yield ThinkingPart(thinking)
+        arguments = as_str(delta.get("partial_json"))
+        if arguments and index in self._announced_inputs:  # A tool that the provider runs has such fragments too.
+            self._announced_inputs[index] = ""
+            yield CallDelta(index, arguments=arguments)
+
+
 class AnthropicProvider(Provider):
     """Anthropic's Messages API."""
 
@@ -91,6 +134,7 @@ class AnthropicProvider(Provider):
     credential_marker = b'"mcp_servers"'
     output_field = "content"
     terminal_pattern = re.compile(rb'"message_stop"')
+    delta_reader_class = AnthropicDeltaReader
     price_list_id = "anthropic"
     has_explicit_cache = True
     keeps_history = True
@@ -153,7 +197,8 @@ class AnthropicProvider(Provider):
         return find_previous_message_id(body)
 
     def build_error(self, status: int, code: str, message: str) -> Json:
-        return {"type": "error", "error": {"type": error_type(status), "message": message}}
+        kind = "rate_limit_error" if code == "rate_limited" else error_type(status)
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     def error_event(self, error_body: bytes) -> bytes:
         return b"event: error\n" + super().error_event(error_body)
@@ -295,7 +340,9 @@ class _MessageAssembler:
         match event.get("type"):
             case "message_start":
                 self._message |= as_dict(event.get("message"))
-                self._usage |= as_dict(self._message.get("usage"))
+                usage = as_dict(self._message.get("usage"))
+                if usage != UNKNOWN_USAGE:
+                    self._usage |= usage
             case "content_block_start":
                 self._blocks[index] = dict(as_dict(event.get("content_block")))
             case "content_block_delta":

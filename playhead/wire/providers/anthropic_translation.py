@@ -30,6 +30,7 @@ from playhead.wire.translation.history import (
     split_system,
 )
 from playhead.wire.translation.json_schemas import SchemaMerger, map_subschemas, to_object_schema
+from playhead.wire.translation.writer import OutputPart, StreamWriter
 from playhead.wire.values import (
     Json,
     as_dict,
@@ -40,18 +41,18 @@ from playhead.wire.values import (
     first_count,
     optional_str,
     pop_path,
-    to_text,
 )
 
 VERSION_HEADER = "anthropic-version"
 DEFAULT_VERSION = "2023-06-01"
 """The version of the API that accepts sampling parameters."""
+UNKNOWN_USAGE = {"input_tokens": 0, "output_tokens": 0}
+"""The usage with which a translated stream opens. Clients require numbers there, and the real ones come last."""
 
 _FIRST_VERSION_WITHOUT_SAMPLING = "2026-10-21"
 _DEFAULT_OUTPUT_LIMIT = 8192
 _PLACEHOLDER_SIGNATURE = "playhead"  # for the thinking of another provider's model
 _STOP_REASONS = {"stop": "end_turn", "calls": "tool_use", "length": "max_tokens", "filter": "refusal"}
-_DELTA_TYPES = {"text": "text_delta", "thinking": "thinking_delta", "signature": "signature_delta"}
 _UNSUPPORTED_KEYWORDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "maxItems", "uniqueItems"),
@@ -59,9 +60,75 @@ _UNSUPPORTED_KEYWORDS = (
 _SUPPORTED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
 
 
+class AnthropicStreamWriter(StreamWriter):
+    """Writes a Messages stream.
+
+    A text block opens only once it has more than whitespace, since Anthropic refuses a blank block in a history.
+    """
+
+    def __init__(self, translation: Translation, opening: OutgoingResponse) -> None:
+        super().__init__(translation, opening)
+        self._index = 0
+        self._is_open = False
+        self._held: list[str] = []
+
+    def start(self) -> Iterator[Json]:
+        message = self.translation.write_response(self.opening)
+        yield {"type": "message_start", "message": message | {"stop_reason": None, "usage": UNKNOWN_USAGE}}
+
+    def open_part(self, index: int, part: OutputPart) -> Iterator[Json]:
+        self._held = []
+        if isinstance(part, ToolCallPart):
+            yield self._open_block({"type": "tool_use", "id": part.id, "name": part.name, "input": {}})
+        elif isinstance(part, ThinkingPart):
+            yield self._open_block({"type": "thinking", "thinking": "", "signature": ""})
+
+    def write_fragment(self, index: int, part: OutputPart, fragment: str) -> Iterator[Json]:
+        if isinstance(part, ToolCallPart):
+            yield self._write_delta(type="input_json_delta", partial_json=fragment)
+        elif isinstance(part, ThinkingPart):
+            yield self._write_delta(type="thinking_delta", thinking=fragment)
+        elif self._is_open:
+            yield self._write_delta(type="text_delta", text=fragment)
+        elif fragment.strip():
+            yield self._open_block({"type": "text", "text": ""})
+            yield self._write_delta(type="text_delta", text="".join(self._held) + fragment)
+        else:
+            self._held.append(fragment)
+
+    def close_part(self, index: int, part: OutputPart) -> Iterator[Json]:
+        if not self._is_open:
+            return
+        if isinstance(part, ThinkingPart):
+            yield self._write_delta(type="signature_delta", signature=part.signature or _PLACEHOLDER_SIGNATURE)
+        yield {"type": "content_block_stop", "index": self._index}
+        self._is_open = False
+        self._index += 1
+
+    def write_part(self, index: int, part: OutputPart) -> Iterator[Json]:
+        if isinstance(part, ToolCallPart):
+            part = replace(part, arguments=as_dict(part.arguments))
+        return super().write_part(index, part)
+
+    def finish(self, outgoing: OutgoingResponse) -> Iterator[Json]:
+        message = self.translation.write_response(outgoing)
+        ending = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+        yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
+        yield {"type": "message_stop"}
+
+    def _open_block(self, block: Json) -> Json:
+        self._is_open = True
+        return {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _write_delta(self, **delta: str) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+
 class AnthropicTranslation(Translation):
     """Writes requests and responses of the Messages API."""
 
+    essential_fields = ("mcp_servers", "container", "thread")
+    stream_writer_class = AnthropicStreamWriter
     history_field = "messages"
     system_fields = ("system",)
     parameter_paths: ClassVar[dict[str, str]] = {
@@ -129,6 +196,9 @@ class AnthropicTranslation(Translation):
         changes.dropped(FOREIGN_THINKING)
         return item | {"content": kept} if kept else None
 
+    def is_translated_item(self, item: Json) -> bool:
+        return any(block.get("signature") == _PLACEHOLDER_SIGNATURE for block in as_dicts(item.get("content")))
+
     def headers_for_parameters(
         self, headers: Headers, parameters: Mapping[str, Any], changes: RequestChanges
     ) -> Headers:
@@ -173,15 +243,6 @@ class AnthropicTranslation(Translation):
             "stop_sequence": None,
             "usage": _write_usage(response.usage),
         }
-
-    def write_events(self, outgoing: OutgoingResponse) -> Iterator[Json]:
-        message = self.write_response(outgoing)
-        yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
-        for index, block in enumerate(message["content"]):
-            yield from _write_block_events(index, block)
-        ending = {"stop_reason": message["stop_reason"], "stop_sequence": None}
-        yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
-        yield {"type": "message_stop"}
 
 
 def _find_version(headers: Headers) -> str:
@@ -232,7 +293,7 @@ def _write_attachment(media: MediaPart, changes: RequestChanges) -> Json | None:
     elif media.media_type in ("application/pdf", "file", "document"):
         block_type = "document"
     else:
-        changes.dropped(f"an attachment ({media.media_type[:100]}) that Anthropic's API cannot carry")
+        changes.lost(f"an attachment ({media.media_type[:100]}) that Anthropic's API cannot carry")
         return None
     if not media.data:
         return {"type": block_type, "source": {"type": "url", "url": media.url}}
@@ -280,23 +341,6 @@ def _write_usage(usage: Usage) -> Json:
         cache_creation_input_tokens=usage.cache_write_tokens,
         output_tokens_details=drop_nulls(thinking_tokens=usage.reasoning_tokens) or None,
     )
-
-
-def _write_block_events(index: int, block: Json) -> Iterator[Json]:
-    """Yield a block's stream events: a start event with an empty block, one delta for each field, and a stop event."""
-    opening = dict(block)
-    deltas = []
-    for name, delta_type in _DELTA_TYPES.items():
-        if name in block:
-            opening[name] = ""
-            deltas.append({"type": delta_type, name: block[name]})
-    if "input" in block:
-        opening["input"] = {}
-        deltas.append({"type": "input_json_delta", "partial_json": to_text(block["input"])})
-    yield {"type": "content_block_start", "index": index, "content_block": opening}
-    for delta in deltas:
-        yield {"type": "content_block_delta", "index": index, "delta": delta}
-    yield {"type": "content_block_stop", "index": index}
 
 
 def to_anthropic_schema(root: Json, changes: RequestChanges) -> Any:

@@ -5,6 +5,7 @@ Requests may spell their fields in camelCase or in snake_case.
 
 import itertools
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from playhead.schemas.messages import (
     ToolResultPart,
 )
 from playhead.schemas.runs import Usage
+from playhead.wire.deltas import Delta, DeltaReader, Prose
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import Billing, ModelResponse, build_terms, build_units, merge_usage
 from playhead.wire.options import find_cached_content
@@ -63,9 +65,11 @@ _ERROR_STATUSES = {
     403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
     429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
     502: "UNAVAILABLE",
     503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
+    529: "UNAVAILABLE",
 }
 _VERTEX_TIERS = {"ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_OFFPEAK": "offpeak"}
 _MODALITIES = {"audio": ("AUDIO",), "image": ("IMAGE", "DOCUMENT"), "video": ("VIDEO",)}
@@ -98,6 +102,22 @@ def _parse_tool(value: Any) -> list[Tool]:
     return tools
 
 
+class GeminiDeltaReader(DeltaReader):
+    """Reads the output of a streamGenerateContent stream."""
+
+    def __init__(self) -> None:
+        self._has_partial_calls = False  # Such calls are not JSON text, so they wait for the end of the stream.
+
+    def read(self, event: Json) -> Iterator[Delta]:
+        for raw_part in _raw_parts(_first_candidate(event).get("content")):
+            self._has_partial_calls = self._has_partial_calls or _is_partial_call(raw_part)
+            part = _parse_part(raw_part)
+            if isinstance(part, ToolCallPart) and not self._has_partial_calls:
+                yield part
+            if isinstance(part, Prose) and part.text:
+                yield part
+
+
 class GeminiProvider(Provider):
     """Gemini's generateContent and streamGenerateContent."""
 
@@ -115,6 +135,7 @@ class GeminiProvider(Provider):
     flags_tool_errors = True
     output_field = "usageMetadata"
     terminal_pattern = re.compile(rb'"finishReason" ?: ?(?:"(?!FIN)[A-Z_]{3}|[1-9])')
+    delta_reader_class = GeminiDeltaReader
     price_list_id = "google"
     otel_operation = "generate_content"
     translation_class = GeminiTranslation
@@ -320,13 +341,18 @@ def _join_partial_calls(parts: list[Json]) -> list[Json]:
         if fragments:
             joined.append(_assemble_call(fragments))
             fragments = []
-        if as_dict(call).get("willContinue") or as_dict(call).get("partialArgs"):
+        if _is_partial_call(part):
             fragments = [part]
         else:
             joined.append(part)
     if fragments:
         joined.append(_assemble_call(fragments))
     return joined
+
+
+def _is_partial_call(part: Json) -> bool:
+    call = as_dict(part.get("functionCall"))
+    return bool(call.get("willContinue") or call.get("partialArgs"))
 
 
 def _assemble_call(fragments: list[Json]) -> Json:

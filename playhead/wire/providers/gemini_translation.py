@@ -44,6 +44,7 @@ from playhead.wire.translation.json_schemas import (
     resolve_reference,
     to_object_schema,
 )
+from playhead.wire.translation.writer import OutputPart, StreamWriter
 from playhead.wire.values import (
     Json,
     as_dict,
@@ -69,9 +70,37 @@ _SUPPORTED_FORMATS = ("date-time", "enum", "float", "double", "int32", "int64")
 _STRUCTURAL_KEYWORDS = ("$schema", "$defs", "definitions", "$id")  # Dropping these loses no constraint.
 
 
+class GeminiStreamWriter(StreamWriter):
+    """Writes a streamGenerateContent stream.
+
+    Tool calls come whole, and together in the last event. Google's SDK makes a turn of each event in its history, and
+    Gemini requires parallel calls to be in one turn.
+    """
+
+    def write_fragment(self, index: int, part: OutputPart, fragment: str) -> Iterator[Json]:
+        if isinstance(part, ToolCallPart) or not fragment:
+            return
+        content = {"role": "model", "parts": _write_parts([replace(part, text=fragment)], RequestChanges())}
+        response = self.opening.response
+        candidates = [{"content": content, "index": 0}]
+        yield drop_nulls(candidates=candidates, modelVersion=response.model, responseId=response.id)
+
+    def finish(self, outgoing: OutgoingResponse) -> Iterator[Json]:
+        event = self.translation.write_response(outgoing)
+        content = event["candidates"][0]["content"]
+        calls = [part for part in content["parts"] if "functionCall" in part]
+        content["parts"] = calls or [{"text": ""}]
+        yield event
+
+
 class GeminiTranslation(Translation):
     """Writes requests and responses of generateContent."""
 
+    essential_fields = (
+        *("cachedContent", "generationConfig.candidateCount"),
+        *("generationConfig.responseModalities", "generationConfig.responseLogprobs"),
+    )
+    stream_writer_class = GeminiStreamWriter
     history_field = "contents"
     system_fields = ("systemInstruction", "system_instruction")
     parameter_paths: ClassVar[dict[str, str]] = {
@@ -172,6 +201,11 @@ class GeminiTranslation(Translation):
                 kept.append(part)
         return item | {"parts": kept} if kept else None
 
+    def is_translated_item(self, item: Json) -> bool:
+        """Recognise a turn whose calls all have ids, and none a signature."""
+        calls = [call for message in self.parse_history(item) for call in message.calls]
+        return bool(calls) and all(call.id and not call.signature for call in calls)
+
     def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
         body = dict(body)  # Gemini accepts any call id.
         is_before_gemini_3 = re.match(r"gemini-[12]\.", model.rpartition("/")[2])
@@ -195,9 +229,6 @@ class GeminiTranslation(Translation):
             modelVersion=response.model,
             responseId=response.id,
         )
-
-    def write_events(self, outgoing: OutgoingResponse) -> Iterator[Json]:
-        yield self.write_response(outgoing)
 
     def detect_framing(self, request: Request, body: Json) -> Framing:
         query = request.path.partition("?")[2]

@@ -1,6 +1,7 @@
 """Reads Chat Completions, as OpenAI and the many providers that imitate it send it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
+from playhead.wire.deltas import CallDelta, Delta, DeltaReader, Prose
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import ModelResponse, merge_usage
 from playhead.wire.providers.base import ItemParser, Provider
@@ -47,6 +49,18 @@ def _parse_message(value: Any) -> list[Message]:
     return [Message(parse_role(message.get("role")), (*_parse_output(message), *_parse_calls(message)))]
 
 
+class OpenAIChatDeltaReader(DeltaReader):
+    """Reads the output of a Chat Completions stream."""
+
+    def __init__(self) -> None:
+        self._calls = _CallAssembler()
+
+    def read(self, event: Json) -> Iterator[Delta]:
+        delta = as_dict(_first_choice(event).get("delta"))
+        yield from (part for part in _parse_output(delta) if isinstance(part, Prose))
+        yield from filter(None, map(self._calls.add, _list_call_fragments(delta)))
+
+
 class OpenAIChatProvider(Provider):
     """OpenAI's Chat Completions."""
 
@@ -62,6 +76,7 @@ class OpenAIChatProvider(Provider):
     credential_marker = b'"data_sources"'  # Azure's search indexes
     output_field = "choices"
     terminal_pattern = re.compile(rb"\[DONE\](?:(?<=[\r\n]data: \[DONE\])|(?<=[\r\n]data:\[DONE\]))")
+    delta_reader_class = OpenAIChatDeltaReader
     streams_usage_on_request = True
     otel_api_type = "chat_completions"
     translation_class = OpenAIChatTranslation
@@ -202,10 +217,8 @@ class _CompletionAssembler:
 
         delta = as_dict(choice.get("delta"))
         self._parts += _parse_output(delta)
-        for fragment in as_dicts(delta.get("tool_calls")):
+        for fragment in _list_call_fragments(delta):
             self._calls.add(fragment)
-        if legacy := as_dict(delta.get("function_call")):
-            self._calls.add({"function": legacy})
 
     def build_message(self) -> Message:
         """Join the thinking, the text and the refusal into one part each. Other parts and the calls follow them."""
@@ -216,6 +229,13 @@ class _CompletionAssembler:
         parts += [part for part in self._parts if not isinstance(part, ThinkingPart | TextPart | RefusalPart)]
         parts += self._calls.build()
         return Message("assistant", tuple(parts))
+
+
+def _list_call_fragments(delta: Json) -> list[Json]:
+    fragments = as_dicts(delta.get("tool_calls"))
+    if legacy := as_dict(delta.get("function_call")):
+        fragments.append({"function": legacy})
+    return fragments
 
 
 def _is_bare_error(chunk: Json) -> bool:
@@ -261,7 +281,8 @@ class _CallAssembler:
         self._by_index: dict[int | None, _PartialCall] = {}  # None stands for the latest call
         self._by_id: dict[str, _PartialCall] = {}
 
-    def add(self, fragment: Json) -> None:
+    def add(self, fragment: Json) -> CallDelta | None:
+        """Add a fragment to its call, and return what it adds."""
         function = as_dict(fragment.get("function"))
         details = function or as_dict(fragment.get("custom"))
         index = first_count(fragment.get("index"))
@@ -272,7 +293,7 @@ class _CallAssembler:
         call = self._find_continued_call(index, call_id, name, arguments)
         if call is None:
             if not (call_id or name or arguments):
-                return
+                return None
             call = _PartialCall(index, is_custom=not function)
             self._calls.append(call)
 
@@ -286,6 +307,7 @@ class _CallAssembler:
         call.signature = call.signature or _find_signature(fragment)
         if arguments:
             call.fragments.append(arguments)
+        return CallDelta(id(call), call.id, call.name, arguments)
 
     def build(self) -> list[ToolCallPart]:
         return [call.build() for call in self._calls if not call.is_empty()]

@@ -20,6 +20,7 @@ from playhead.wire.translation.history import (
     media_url,
 )
 from playhead.wire.translation.json_schemas import to_object_schema
+from playhead.wire.translation.writer import OutputPart, StreamWriter
 from playhead.wire.values import Json, as_dicts, as_list, drop_nulls, find_media, to_text, without_keys
 
 _NEWER_LIMIT_FIELD = "max_completion_tokens"
@@ -28,16 +29,55 @@ LIMIT_FIELDS = ("max_tokens", _NEWER_LIMIT_FIELD)
 
 _FINISH_REASONS = {"stop": "stop", "calls": "tool_calls", "length": "length", "filter": "content_filter"}
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+_DELTA_FIELDS = {TextPart: "content", ThinkingPart: "reasoning_content", RefusalPart: "refusal"}
 _MAX_STOP_SEQUENCES = 4
 _REASONING_MODEL = re.compile(r"o\d|gpt-(?:[5-9]|\d\d(?!-turbo))")
 _MISTRAL_MODEL = re.compile(r"(?:open-)?(?:mi|ma|code|dev|pix|mini|magi)[sx]?tral")
 _MISTRAL_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
+class OpenAIChatStreamWriter(StreamWriter):
+    """Writes a Chat Completions stream."""
+
+    def __init__(self, translation: Translation, opening: OutgoingResponse) -> None:
+        super().__init__(translation, opening)
+        self._envelope = _write_envelope(opening, "chat.completion.chunk")
+        self._call_index = -1
+
+    def start(self) -> Iterator[Json]:
+        yield self._write_chunk({"role": "assistant", "content": ""})
+
+    def open_part(self, index: int, part: OutputPart) -> Iterator[Json]:
+        if isinstance(part, ToolCallPart):
+            self._call_index += 1
+            yield self._write_call_chunk(_write_call(part, self.opening.text_tools))
+
+    def write_fragment(self, index: int, part: OutputPart, fragment: str) -> Iterator[Json]:
+        if not isinstance(part, ToolCallPart):
+            yield self._write_chunk({_DELTA_FIELDS[type(part)]: fragment})
+        elif part.name in self.opening.text_tools:
+            yield self._write_call_chunk({"custom": {"input": fragment}})
+        else:
+            yield self._write_call_chunk({"function": {"arguments": fragment}})
+
+    def finish(self, outgoing: OutgoingResponse) -> Iterator[Json]:
+        yield self._write_chunk({}, outgoing.finish_reason_in(_FINISH_REASONS))
+        if usage := _write_usage(outgoing.response.usage):
+            yield self._envelope | {"choices": [], "usage": usage}
+
+    def _write_call_chunk(self, call: Json) -> Json:
+        return self._write_chunk({"tool_calls": [{"index": self._call_index, **call}]})
+
+    def _write_chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
+        return self._envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+
 class OpenAIChatTranslation(Translation):
     """Writes requests and responses of Chat Completions."""
 
     json_mode_needs_prompt = True
+    essential_fields = ("n", "logprobs", "modalities", "audio", "web_search_options", "data_sources", "functions")
+    stream_writer_class = OpenAIChatStreamWriter
     history_field = "messages"
     parameter_paths: ClassVar[dict[str, str]] = {
         "temperature": "temperature",
@@ -130,7 +170,7 @@ class OpenAIChatTranslation(Translation):
         if _REASONING_MODEL.match(name) and "max_tokens" in body:
             rename_limit(body, "max_tokens", changes)
         if name.startswith("gpt-") and len(as_list(body.get("stop"))) > _MAX_STOP_SEQUENCES:
-            changes.dropped(f"the stop sequences after the first {_MAX_STOP_SEQUENCES}, which is all that OpenAI takes")
+            changes.lost(f"the stop sequences after the first {_MAX_STOP_SEQUENCES}, which is all that OpenAI takes")
             body["stop"] = body["stop"][:_MAX_STOP_SEQUENCES]
         return body
 
@@ -149,23 +189,6 @@ class OpenAIChatTranslation(Translation):
         }
         usage = _write_usage(outgoing.response.usage)
         return _write_envelope(outgoing, "chat.completion") | drop_nulls(choices=[choice], usage=usage)
-
-    def write_events(self, outgoing: OutgoingResponse) -> Iterator[Json]:
-        envelope = _write_envelope(outgoing, "chat.completion.chunk")
-
-        def chunk(delta: Json, finish_reason: str | None = None) -> Json:
-            return envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
-
-        message = _write_assistant_message(outgoing.response.message, outgoing.text_tools)
-        yield chunk({"role": "assistant", "content": ""})
-        for name in ("reasoning_content", "content", "refusal"):
-            if message.get(name):
-                yield chunk({name: message[name]})
-        for index, call in enumerate(message.get("tool_calls", ())):
-            yield chunk({"tool_calls": [{"index": index, **call}]})
-        yield chunk({}, outgoing.finish_reason_in(_FINISH_REASONS))
-        if usage := _write_usage(outgoing.response.usage):
-            yield envelope | {"choices": [], "usage": usage}
 
 
 def rename_limit(body: Json, old_name: str, changes: RequestChanges) -> None:
@@ -228,7 +251,7 @@ def _write_block(part: Part, changes: RequestChanges) -> Json | None:
         return {"type": "input_audio", "input_audio": {"data": part.data, "format": subtype}}
     if part.data and subtype == "pdf":
         return {"type": "file", "file": {"filename": "document.pdf", "file_data": media_url(part)}}
-    changes.dropped(f"an attachment ({part.media_type[:100]}) that Chat Completions cannot carry")
+    changes.lost(f"an attachment ({part.media_type[:100]}) that Chat Completions cannot carry")
     return None
 
 

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
-from playhead.schemas.messages import Message, OtherPart, Part, TextPart, ThinkingPart, Tool, ToolCallPart
+from playhead.schemas.messages import Message, OtherPart, Part, RefusalPart, TextPart, ThinkingPart, Tool, ToolCallPart
 from playhead.schemas.runs import Usage
+from playhead.wire.deltas import CallDelta, Delta, DeltaReader, Prose
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import Billing, ExtraUsage, ModelResponse, Prompt, build_units, sum_usages
 from playhead.wire.options import find_conversation_id
@@ -43,9 +45,16 @@ _TERMINAL_EVENTS = (
     "response.done",
 )
 _ITEM_ADDED = "response.output_item.added"
+_ITEM_DONE = "response.output_item.done"
 # The built-in tools that the client runs. The provider runs all other built-in tools itself.
 _CLIENT_CALLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
 _CLIENT_OUTPUTS = tuple(f"{call}_output" for call in ("function_call", "custom_tool_call", *_CLIENT_CALLS))
+_PROSE_EVENTS: dict[str, type[Prose]] = {
+    "response.output_text.delta": TextPart,
+    "response.refusal.delta": RefusalPart,
+    "response.reasoning_text.delta": ThinkingPart,
+    "response.reasoning_summary_text.delta": ThinkingPart,
+}
 _DEFAULT_IMAGE_MODEL = "gpt-image-1"
 
 
@@ -77,6 +86,35 @@ def _parse_item(value: Any) -> list[Message]:
     return [Message(parse_role(item.get("role", "assistant")), (build_other_part(item),))]
 
 
+class OpenAIResponsesDeltaReader(DeltaReader):
+    """Reads the output of a Responses stream."""
+
+    def __init__(self) -> None:
+        self._index = -1
+        self._calls_with_fragments: set[int] = set()
+
+    def read(self, event: Json) -> Iterator[Delta]:
+        kind = as_str(event.get("type"))
+        text = as_str(event.get("delta"))
+        item = as_dict(event.get("item"))
+        self._index = _find_item_index(event, self._index)
+        if kind in _PROSE_EVENTS and text:
+            yield _PROSE_EVENTS[kind](text)
+        elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
+            yield ThinkingPart("\n\n")
+        elif kind == "response.function_call_arguments.delta" and text:
+            self._calls_with_fragments.add(self._index)
+            yield CallDelta(self._index, arguments=text)
+        elif item.get("type") == "function_call":
+            yield self._read_call(item, is_last=kind == _ITEM_DONE)
+
+    def _read_call(self, item: Json, is_last: bool) -> CallDelta:
+        arguments = ""
+        if is_last and self._index not in self._calls_with_fragments:
+            arguments = as_str(item.get("arguments"))
+        return CallDelta(self._index, optional_str(item.get("call_id")), as_str(item.get("name")), arguments, is_last)
+
+
 class OpenAIResponsesProvider(Provider):
     """OpenAI's Responses API."""
 
@@ -92,6 +130,7 @@ class OpenAIResponsesProvider(Provider):
     credential_marker = b'"mcp"'
     output_field = "output"
     terminal_pattern = re.compile(rb'"response\.(?:completed|incomplete|failed|cancelled|done)"')
+    delta_reader_class = OpenAIResponsesDeltaReader
     otel_api_type = "responses"
     keeps_history = True
     stores_every_response = True
@@ -269,6 +308,16 @@ def _parse_image_usage(document: Json) -> ExtraUsage | None:
     return ExtraUsage(model, parse_usage(reported), parse_image_units(reported))
 
 
+def _find_item_index(event: Json, latest_index: int) -> int:
+    """Return the index of the item that an event belongs to. llama.cpp leaves the index out."""
+    index = first_count(event.get("output_index"))
+    if index is not None:
+        return index
+    if event.get("type") == _ITEM_ADDED:
+        return latest_index + 1
+    return latest_index
+
+
 def _assemble_items(events: list[Json]) -> list[Json]:
     """Build the output items from the events that announce, fill and finish them."""
     started: dict[int, Json] = {}
@@ -277,15 +326,10 @@ def _assemble_items(events: list[Json]) -> list[Json]:
     index = -1
     for event in events:
         kind = as_str(event.get("type"))
-        output_index = first_count(event.get("output_index"))
-        if output_index is not None:
-            index = output_index
-        elif kind == _ITEM_ADDED:  # llama.cpp leaves the index out.
-            index += 1
-
+        index = _find_item_index(event, index)
         if kind == _ITEM_ADDED:
             started[index] = as_dict(event.get("item"))
-        elif kind == "response.output_item.done":
+        elif kind == _ITEM_DONE:
             finished[index] = as_dict(event.get("item"))
         elif kind.endswith(".delta") and "audio" not in kind:
             deltas[index].append(as_str(event.get("delta")))

@@ -1,7 +1,8 @@
 """Writes OpenAI's Responses API."""
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,20 +26,107 @@ from playhead.wire.providers.openai_common import parse_json_format, take_tool_o
 from playhead.wire.translation.base import Translation
 from playhead.wire.translation.history import FOREIGN_THINKING, media_url, split_system
 from playhead.wire.translation.json_schemas import to_object_schema
-from playhead.wire.values import Json, as_dicts, drop_nulls, pop_path, to_text, without_keys
+from playhead.wire.translation.writer import OutputPart, StreamWriter
+from playhead.wire.values import Json, as_dicts, as_str, drop_nulls, pop_path, to_text, without_keys
 
 _MIN_OUTPUT_LIMIT = 16
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "filter": "content_filter"}
-# The fields that an item's stream events fill in, with the empty values that they have when the item is announced.
-_EMPTY_ITEM_FIELDS: Json = {"content": [], "summary": [], "arguments": "", "input": ""}
+_TRANSLATED_ITEM_ID = re.compile(r"(?:rs|fc|msg)_[0-9a-f]{16}_\d+")
 
-_Event = tuple[str, Json]  # its type without `response.`, and its other fields
+
+class _ProseEvents(NamedTuple):
+    """The names that the stream uses for one kind of text."""
+
+    list_field: str
+    part_event: str
+    text_event: str
+    text_field: str
+
+
+_PROSE_EVENTS = {
+    TextPart: _ProseEvents("content", "content_part", "output_text", "text"),
+    RefusalPart: _ProseEvents("content", "content_part", "refusal", "refusal"),
+    ThinkingPart: _ProseEvents("summary", "reasoning_summary_part", "reasoning_summary_text", "text"),
+}
+
+
+class OpenAIResponsesStreamWriter(StreamWriter):
+    """Writes a Responses stream, with one item for each part."""
+
+    def __init__(self, translation: Translation, opening: OutgoingResponse) -> None:
+        super().__init__(translation, opening)
+        self._sequence_number = -1
+        self._finished_items: list[Json] = []
+        self._item: Json = {}
+        self._fragments: list[str] = []
+
+    def start(self) -> Iterator[Json]:
+        document = self.translation.write_response(self.opening)
+        document |= {"status": "in_progress", "incomplete_details": None, "usage": None}
+        yield self._write_event("created", response=document)
+        yield self._write_event("in_progress", response=document)
+
+    def open_part(self, index: int, part: OutputPart) -> Iterator[Json]:
+        self._item = _write_output_item(self.opening, index, part)
+        self._fragments = []
+        announced = self._item | {"status": "in_progress"}
+        if isinstance(part, ToolCallPart):
+            yield self._write_event("output_item.added", output_index=index, item=announced)
+            return
+        names = _PROSE_EVENTS[type(part)]
+        yield self._write_event("output_item.added", output_index=index, item=announced | {names.list_field: []})
+        yield self._write_part_event(f"{names.part_event}.added", names, part=self._item[names.list_field][0])
+
+    def write_fragment(self, index: int, part: OutputPart, fragment: str) -> Iterator[Json]:
+        if isinstance(part, ToolCallPart):
+            self._fragments.append(fragment)
+            yield self._write_item_event(f"{self._item['type']}_{self._arguments_field}.delta", delta=fragment)
+        else:
+            names = _PROSE_EVENTS[type(part)]
+            yield self._write_part_event(f"{names.text_event}.delta", names, delta=fragment)
+
+    def close_part(self, index: int, part: OutputPart) -> Iterator[Json]:
+        item = _write_output_item(self.opening, index, part)
+        if isinstance(part, ToolCallPart):
+            arguments = {self._arguments_field: "".join(self._fragments)}  # the very text that the deltas had
+            item |= arguments
+            yield self._write_item_event(f"{item['type']}_{self._arguments_field}.done", name=part.name, **arguments)
+        else:
+            names = _PROSE_EVENTS[type(part)]
+            yield self._write_part_event(f"{names.text_event}.done", names, **{names.text_field: part.text})
+            yield self._write_part_event(f"{names.part_event}.done", names, part=item[names.list_field][0])
+        yield self._write_event("output_item.done", output_index=index, item=item)
+        self._finished_items.append(item)
+
+    def finish(self, outgoing: OutgoingResponse) -> Iterator[Json]:
+        document = self.translation.write_response(outgoing)
+        document["output"] = self._finished_items
+        yield self._write_event(document["status"], response=document)
+
+    @property
+    def _arguments_field(self) -> str:
+        return "input" if self._item["type"] == "custom_tool_call" else "arguments"
+
+    def _write_part_event(self, kind: str, names: _ProseEvents, /, **fields: object) -> Json:
+        fields[f"{names.list_field}_index"] = 0
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
+        return self._write_item_event(kind, **fields)
+
+    def _write_item_event(self, kind: str, /, **fields: object) -> Json:
+        return self._write_event(kind, output_index=len(self._finished_items), item_id=self._item["id"], **fields)
+
+    def _write_event(self, kind: str, /, **fields: object) -> Json:
+        self._sequence_number += 1
+        return {"type": f"response.{kind}", "sequence_number": self._sequence_number, **fields}
 
 
 class OpenAIResponsesTranslation(Translation):
     """Writes requests and responses of the Responses API."""
 
     json_mode_needs_prompt = True
+    essential_fields = ("background", "top_logprobs")
+    stream_writer_class = OpenAIResponsesStreamWriter
     history_field = "input"
     system_fields = ("instructions",)
     parameter_paths: ClassVar[dict[str, str]] = {
@@ -100,6 +188,9 @@ class OpenAIResponsesTranslation(Translation):
             return _write_assistant_text(self.parse_history(item)[0].text)
         return item
 
+    def is_translated_item(self, item: Json) -> bool:
+        return bool(_TRANSLATED_ITEM_ID.fullmatch(as_str(item.get("id"))))
+
     def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
         body = super().fit_request(body, model, headers, changes)
         limit = find_output_limit(body)
@@ -127,10 +218,6 @@ class OpenAIResponsesTranslation(Translation):
             document["status"] = "incomplete"
             document["incomplete_details"] = {"reason": outgoing.finish_reason_in(_INCOMPLETE_REASONS)}
         return document
-
-    def write_events(self, outgoing: OutgoingResponse) -> Iterator[Json]:
-        for number, (kind, fields) in enumerate(_response_events(self.write_response(outgoing))):
-            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 
 
 def _write_input_item(part: Part, changes: RequestChanges) -> Json | None:
@@ -190,7 +277,7 @@ def _write_block(part: Part, changes: RequestChanges) -> Json | None:
         return {"type": "input_file", "file_url": part.url}
     if part.media_type.endswith("/pdf"):
         return {"type": "input_file", "filename": "document.pdf", "file_data": media_url(part)}
-    changes.dropped(f"an attachment ({part.media_type[:100]}) that the Responses API cannot carry")
+    changes.lost(f"an attachment ({part.media_type[:100]}) that the Responses API cannot carry")
     return None
 
 
@@ -221,19 +308,24 @@ def _write_text_options(json_format: JsonFormat | None) -> Json | None:
 
 def _write_output(outgoing: OutgoingResponse) -> Iterator[Json]:
     for index, part in enumerate(outgoing.response.message.parts):
-        item_id = f"{outgoing.response.id}_{index}"
-        match part:
-            case ThinkingPart(text):
-                yield {"id": f"rs_{item_id}", "type": "reasoning", "summary": [{"type": "summary_text", "text": text}]}
-            case ToolCallPart():
-                call = _write_call(part)
-                if part.name in outgoing.text_tools:
-                    call = _to_custom_item(call)
-                yield {"id": f"fc_{item_id}", **call, "status": "completed"}
-            case TextPart(text):
-                yield _write_output_message(item_id, {"type": "output_text", "text": text, "annotations": []})
-            case RefusalPart(text):
-                yield _write_output_message(item_id, {"type": "refusal", "refusal": text})
+        if isinstance(part, OutputPart):
+            yield _write_output_item(outgoing, index, part)
+
+
+def _write_output_item(outgoing: OutgoingResponse, index: int, part: OutputPart) -> Json:
+    item_id = f"{outgoing.response.id}_{index}"
+    match part:
+        case ThinkingPart(text):
+            return {"id": f"rs_{item_id}", "type": "reasoning", "summary": [{"type": "summary_text", "text": text}]}
+        case ToolCallPart():
+            call = _write_call(part)
+            if part.name in outgoing.text_tools:
+                call = _to_custom_item(call)
+            return {"id": f"fc_{item_id}", **call, "status": "completed"}
+        case TextPart(text):
+            return _write_output_message(item_id, {"type": "output_text", "text": text, "annotations": []})
+        case RefusalPart(text):
+            return _write_output_message(item_id, {"type": "refusal", "refusal": text})
 
 
 def _write_output_message(item_id: str, block: Json) -> Json:
@@ -253,42 +345,3 @@ def _write_usage(usage: Usage) -> Json | None:
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
         "total_tokens": usage.input_tokens + usage.output_tokens,
     }
-
-
-def _response_events(document: Json) -> Iterator[_Event]:
-    opening: Json = document | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    yield "created", {"response": opening}
-    yield "in_progress", {"response": opening}
-    for index, item in enumerate(document["output"]):
-        empty_fields = {name: value for name, value in _EMPTY_ITEM_FIELDS.items() if name in item}
-        yield "output_item.added", {"output_index": index, "item": item | empty_fields}
-        for kind, fields in _item_events(item):
-            yield kind, {"output_index": index, "item_id": item["id"], **fields}
-        yield "output_item.done", {"output_index": index, "item": item}
-    yield document["status"], {"response": document}
-
-
-def _item_events(item: Json) -> Iterator[_Event]:
-    if item["type"] == "function_call":
-        return _call_events(item, "arguments")
-    if item["type"] == "custom_tool_call":
-        return _call_events(item, "input")
-    if item["type"] == "reasoning":
-        return _part_events(item["summary"][0], "reasoning_summary_part", "reasoning_summary_text", "summary_index")
-    block = item["content"][0]
-    return _part_events(block, "content_part", block["type"], "content_index")
-
-
-def _call_events(item: Json, field: str) -> Iterator[_Event]:
-    yield f"{item['type']}_{field}.delta", {"delta": item[field]}
-    yield f"{item['type']}_{field}.done", {field: item[field], "name": item["name"]}
-
-
-def _part_events(part: Json, part_event: str, text_event: str, index_field: str) -> Iterator[_Event]:
-    """Stream the only part of an item. The last three arguments are the names that this kind of part uses."""
-    field = "refusal" if "refusal" in part else "text"
-    extra: Json = {"logprobs": []} if text_event == "output_text" else {}
-    yield f"{part_event}.added", {index_field: 0, "part": part | {field: ""}}
-    yield f"{text_event}.delta", {index_field: 0, "delta": part[field], **extra}
-    yield f"{text_event}.done", {index_field: 0, field: part[field], **extra}
-    yield f"{part_event}.done", {index_field: 0, "part": part}

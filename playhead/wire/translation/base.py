@@ -26,6 +26,8 @@ PARAMETERS = (
     *("max_tokens", "stop", "seed", "presence_penalty", "frequency_penalty", "reasoning_effort"),
 )
 """The parameters that `--set` and a translation spell in each API's own way."""
+ESSENTIAL_PARAMETERS = ("stop",)
+"""The parameters without which a caller would get another kind of answer."""
 
 TOOL_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 """The neutral tool choice for each word that APIs use."""
@@ -48,6 +50,13 @@ class Translation(ABC):
 
     json_mode_needs_prompt: ClassVar[bool] = False
     """Whether JSON output without a schema is refused unless the prompt mentions JSON."""
+
+    essential_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that no other API has, and without which the caller would get another kind of answer."""
+
+    def suits(self, model: str) -> bool:
+        """Whether a model accepts requests in this form. One that does not needs a translation within its API."""
+        return True
 
     def normalize(self, body: Json) -> Json:
         """Copy a body, with one spelling for the fields that the API accepts in several."""
@@ -113,6 +122,10 @@ class Translation(ABC):
         """Remove from another model's item whatever `model` would refuse. None means that the whole item must go."""
         return item
 
+    def is_translated_item(self, item: Json) -> bool:
+        """Whether a history item comes from a translated response, and has something that this API's maker refuses."""
+        return False
+
     # Parameters
 
     parameter_paths: ClassVar[Mapping[str, str]] = {}
@@ -138,7 +151,8 @@ class Translation(ABC):
         path = self._find_parameter(body, name)
         if not path:
             if value is not None:
-                changes.dropped(f"{name}, which {self.provider.name} does not have")
+                note = changes.lost if name in ESSENTIAL_PARAMETERS else changes.dropped
+                note(f"{name}, which {self.provider.name} does not have")
         elif value is None:
             pop_path(body, path)
         else:
@@ -164,6 +178,10 @@ class Translation(ABC):
         """Adapt a body to what `model` is known to accept. The `edits` module handles restrictions that only the
         model's errors reveal.
         """
+        return self.fit_call_ids(body, model, changes)
+
+    def fit_call_ids(self, body: Json, model: str, changes: RequestChanges) -> Json:
+        """Copy a body, with call ids that `model` accepts."""
 
         def fit_id(call_id: str) -> str:
             fitted = self.fit_call_id(call_id, model)

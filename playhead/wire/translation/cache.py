@@ -66,6 +66,10 @@ class HistoryCache:
         pieces = tuple(self._pieces.setdefault(piece, piece) for piece in body.pieces)
         return SplitBody(body.gaps, pieces, body.hashes)
 
+    def has(self, state_id: str) -> bool:
+        """Whether an id names a response or an output item that is remembered."""
+        return state_id in self._turns or state_id in self._output_items
+
     def snapshot(self, api: Api, request: SplitBody) -> "HistoryCache":
         """Copy what one request needs, so that later turns of its conversation do not change it."""
         snapshot = HistoryCache()
@@ -88,7 +92,7 @@ class HistoryCache:
         if not provider.keeps_history:
             return body
 
-        translation = get_translation(api)
+        translation = get_translation(api, body)
         items = []
         inherited: Json = {}
         for turn in self._find_earlier_turns(provider.find_history_id(body), body, changes):

@@ -13,7 +13,7 @@ from playhead.wire.neutral import RequestChanges
 from playhead.wire.options import find_output_limit
 from playhead.wire.providers.openai_chat_translation import LIMIT_FIELDS, rename_limit
 from playhead.wire.providers.registry import get_translation
-from playhead.wire.translation.base import SAMPLING_PARAMETERS
+from playhead.wire.translation.base import SAMPLING_PARAMETERS, Translation
 from playhead.wire.translation.history import to_standard_base64
 from playhead.wire.values import Json, as_dict, pop_path, wrap_in_list
 
@@ -104,7 +104,7 @@ def _map_user_texts(api: Api, body: Json, change: Callable[[str], str]) -> Json:
             return _map_fields(value, TEXT_CONTAINERS, visit)
         return value
 
-    translation = get_translation(api)
+    translation = get_translation(api, body)
     history = translation.get_history(body)
     for index, item in enumerate(history):
         if any(message.role == "user" for message in translation.parse_history(item)):
@@ -132,11 +132,28 @@ def strip_foreign_output(api: Api, body: Json, model: str, own_marks: set[str], 
 
     `own_marks` are the `find_authorship_marks` of what `model` itself has written. Those messages stay as they are.
     """
-    translation = get_translation(api)
+    translation = get_translation(api, body)
+
+    def is_foreign(item: Json) -> bool:
+        return _is_foreign(translation.parse_history(item), own_marks)
+
+    return _strip_items(translation, body, model, is_foreign, changes)
+
+
+def strip_translated_output(api: Api, body: Json, model: str, changes: RequestChanges) -> Json:
+    """Prepare a history for a model of the caller's own API, although some of its turns may have been translated."""
+    translation = get_translation(api, body)
+    body = _strip_items(translation, body, model, translation.is_translated_item, changes)
+    return translation.fit_call_ids(body, model, changes)
+
+
+def _strip_items(
+    translation: Translation, body: Json, model: str, is_foreign: Callable[[Json], bool], changes: RequestChanges
+) -> Json:
     history = translation.get_history(body)
     kept = []
     for item in history:
-        if not isinstance(item, dict) or not _is_foreign(translation.parse_history(item), own_marks):
+        if not isinstance(item, dict) or not is_foreign(item):
             kept.append(item)
         elif (stripped := translation.strip_foreign_item(item, model, changes)) is not None:
             kept.append(stripped)
@@ -181,7 +198,7 @@ def lower_output_limit(api: Api, body: Json, limit: int, changes: RequestChanges
     """Lower a body's output limit in place, if it is above `limit`."""
     if (find_output_limit(body) or 0) > limit:
         changes.adapted(f"the limit on output is lowered to {limit:,} tokens, the most that the model allows")
-        get_translation(api).set_parameter(body, "max_tokens", limit, changes)
+        get_translation(api, body).set_parameter(body, "max_tokens", limit, changes)
 
 
 def find_refused_field(body: Json, message: str) -> str | None:

@@ -163,7 +163,7 @@ def _make_part_portable(part: Part, changes: RequestChanges) -> Part | None:
             changes.dropped(FOREIGN_THINKING)
             return None
         case OtherPart():
-            changes.dropped(_describe_other_part(part))
+            changes.lost(_describe_other_part(part))
             return None
     return part
 
@@ -178,7 +178,7 @@ def _make_media_portable(media: MediaPart, changes: RequestChanges) -> Part | No
     if not media.data:
         if as_str(media.url).startswith(("http://", "https://")) and not is_uploaded(media):
             return media
-        changes.dropped("an attachment that only its own provider holds")
+        changes.lost("an attachment that only its own provider holds")
         return None
     data = to_standard_base64(media.data)
     if media.media_type.startswith("text/"):

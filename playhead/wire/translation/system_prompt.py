@@ -32,7 +32,7 @@ def with_system(api: Api, body: Json, system: str, covers_later_messages: bool =
 
     The later system messages are replaced too if `covers_later_messages` is set, or if `system` ends with their text.
     """
-    translation = get_translation(api)
+    translation = get_translation(api, body)
     leading_items, _ = split_system_items(translation.get_history(body))
     leading_texts = _collect_texts(translation, translation.with_history(body, leading_items))
     all_texts = _collect_texts(translation, body)

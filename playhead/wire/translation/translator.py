@@ -1,24 +1,23 @@
 """Translates requests from one API into another, and their responses back.
 
 A request is parsed into a `ModelRequest`, and the target's `Translation` writes it out. Each change on the way is
-noted, and the replay's report lists it.
+noted, and a replay's report or a routed step lists it. The `stream` module translates a response while it arrives.
 
 - Carried over: system prompts, messages, images, PDFs, function tools, calls and results, the tool choice, JSON
   output, the output limit and sampling parameters.
 - Rebuilt from the recording: a history that the provider kept (see `cache`).
 - Adapted: the ids of calls, the names, namespaces and schemas of tools, tools that take plain text, the name of the
   output limit, and compactions whose summary is readable.
-- Dropped: another model's thinking and signatures, the provider's built-in tools, uploaded files, `cache_control`,
-  and any field that the target does not have.
+- Dropped: another model's thinking and signatures, `cache_control`, and any field that the target does not have.
+- Lost: the provider's built-in tools and their blocks, attachments that the target cannot take, stop sequences, and
+  fields that ask for another kind of answer, such as `n`. A replay drops these, and a route rules the target out.
 - Refused: a request whose history is not in the recording, such as one with Gemini's `cachedContent`.
 
-If the model refuses an optional field or the output limit with a 400, the replay tries again without that field, or
-with the limit that the error names (see `edits`). A finish reason that the caller's API has no word for is passed
+If the model refuses an optional field or the output limit with a 400, Playhead tries again without that field, or
+with the limit that the error names (see `refusals`). A finish reason that the caller's API has no word for is passed
 on as it is. Embeddings and token counts never go to another model.
 """
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,12 +38,14 @@ from playhead.schemas.messages import (
 )
 from playhead.wire.neutral import Finish, ModelRequest, ModelResponse, OutgoingResponse, RequestChanges, StopReason
 from playhead.wire.providers.registry import get_translation
-from playhead.wire.translation.base import hash_name
+from playhead.wire.translation.base import Translation
+from playhead.wire.translation.calls import CallRestorer, Namespaces, portable_name, text_tool_names
+from playhead.wire.translation.edits import find_authorship_marks, strip_foreign_output
 from playhead.wire.translation.history import json_instruction, normalize_history
+from playhead.wire.translation.memory import ThinkingMemory
+from playhead.wire.translation.writer import OutputPart
 from playhead.wire.values import Json, as_dict, as_dicts, as_str, to_text
 
-_PORTABLE_TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-_PORTABLE_CALL_ID = re.compile(r"[A-Za-z0-9_-]{8,40}")
 _TEXT_TOOL_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STOP_REASONS: dict[Finish, StopReason] = {Finish.WHOLE: "stop", Finish.TRUNCATED: "length", Finish.FILTERED: "filter"}
 
@@ -57,6 +58,10 @@ _DEFAULT_OPTIONS: tuple[tuple[str, Any], ...] = (
     ("generationConfig.responseModalities", ["TEXT"]),
     ("thinking.type", "disabled"),
     ("logprobs", False),
+    ("top_logprobs", 0),
+    ("background", False),
+    ("modalities", ["text"]),
+    ("generationConfig.responseLogprobs", False),
     ("store", False),
 )
 
@@ -66,31 +71,28 @@ class TranslatedRequest(Struct, frozen=True):
 
     body: Json
     original: ModelRequest
+    target: Api
+    callers_translation: Translation
+    own_marks: set[str]
+    """The `edits.find_authorship_marks` of the turns in its history that the target itself wrote."""
 
 
 class Translator:
-    """Translates the calls of one replay.
+    """Translates calls for one target. `has_one_caller` says that all of them come from one agent, as in a replay."""
 
-    It keeps the target model's signed thinking between calls. The model needs its thinking back in later requests, and
-    the caller's API has no field for it.
-    """
-
-    def __init__(self) -> None:
-        # The target's turns that have calls, by the first call's id and the hashes of all the calls. Each is also
-        # listed under the id None, for clients that change ids.
-        self._turns: dict[tuple[str | None, tuple[bytes, ...]], Message] = {}
-        self._thinking_texts: set[str] = set()
+    def __init__(self, has_one_caller: bool = True) -> None:
+        self._memory = ThinkingMemory(ignores_ids=has_one_caller)
 
     def translate_request(
         self, source: Api, target: Api, body: Json, streams: bool, changes: RequestChanges
     ) -> TranslatedRequest:
         original = parse_request(source, body, changes)
-        request = _Namespaces(original.tools).flatten(original)
+        request = Namespaces(original.tools).flatten(original)
         if b'"cache_control"' in jsontext.dumps(body):
             changes.dropped("the cache_control marks")
 
         translation = get_translation(target)
-        messages = self._prepare_history(request, changes)
+        messages, own_marks = self._prepare_history(request, changes)
         if translation.json_mode_needs_prompt and _lacks_json_instruction(request, messages):
             changes.adapted("JSON is asked for in the system prompt too, as OpenAI's JSON mode requires")
             messages.insert(0, Message("system", (TextPart(json_instruction()),)))
@@ -99,66 +101,65 @@ class Translator:
         translated = translation.write_request(request, changes)
         for name, value in request.parameters.items():
             translation.set_parameter(translated, name, value, changes)
-        return TranslatedRequest(translated, original)
+        return TranslatedRequest(translated, original, target, get_translation(source, body), own_marks)
+
+    def translate_for_model(
+        self, source: Api, target: Api, body: Json, streams: bool, model: str, changes: RequestChanges
+    ) -> TranslatedRequest:
+        """Translate a request, and adapt it to what `model` is known to accept."""
+        changes.adapted(f"{source} is translated to {target}")
+        translated = self.translate_request(source, target, body, streams, changes)
+        translation = get_translation(target)
+        body = strip_foreign_output(target, translated.body, model, translated.own_marks, changes)
+        body = translation.fit_request(body, model, translation.provider.default_headers, changes)
+        return replace(translated, body=body)
 
     def translate_response(
-        self, response: ModelResponse, original: ModelRequest, response_id: str, created: int, changes: RequestChanges
+        self,
+        response: ModelResponse,
+        original: ModelRequest,
+        response_id: str,
+        created: int,
+        changes: RequestChanges,
+        streamed_parts: Sequence[OutputPart] | None = None,
     ) -> OutgoingResponse:
-        """Prepare the target's response for the caller of `original`, whose tools get their own names back."""
-        namespaces = _Namespaces(original.tools)
-        message = _restore_calls(response.message, namespaces.flatten(original).tools, response_id, changes)
-        self._remember(message)
-        parts = tuple(map(namespaces.restore, _without_signatures(message, original.wants_thinking)))
+        """Prepare the target's response for the caller of `original`, whose tools get their own names back.
+
+        `streamed_parts` are the parts that the caller has already been sent, if the response was streamed.
+        """
+        if not all(isinstance(part, OutputPart) for part in response.message.parts):
+            changes.dropped("a part of a reply that the caller's API cannot carry")
+        parts = streamed_parts
+        if parts is None:
+            parts = list(_restore_parts(response.message, original, response_id))
+        delivered = Message("assistant", tuple(parts))
+        self._memory.remember(response.message, delivered)
         return OutgoingResponse(
-            response=replace(response, id=response_id, message=Message("assistant", parts)),
+            response=replace(response, id=response_id, message=delivered),
             stop_reason=_find_stop_reason(response),
             created=created,
-            text_tools=_text_tool_names(original.tools),
+            text_tools=text_tool_names(original.tools),
         )
 
-    def _prepare_history(self, request: ModelRequest, changes: RequestChanges) -> list[Message]:
+    def _prepare_history(self, request: ModelRequest, changes: RequestChanges) -> tuple[list[Message], set[str]]:
+        """Return the history for the target, and the marks of the turns that the target itself wrote."""
         # Remove the target's own thinking first, or it would be reported as another model's and dropped.
-        echoed = [self._without_own_thinking(message) for message in request.messages]
-        text_tools = _text_tool_names(request.tools)
+        echoed = [self._memory.without_own_thinking(message) for message in request.messages]
+        text_tools = text_tool_names(request.tools)
         messages = []
-        for message in map(self._restore_own_thinking, normalize_history(echoed, changes)):
-            parts = tuple(_to_portable_tool_part(part, text_tools) for part in message.parts)
-            messages.append(Message(message.role, parts))
-        return messages
-
-    def _remember(self, message: Message) -> None:
-        self._thinking_texts.update(part.text for part in message.parts if isinstance(part, ThinkingPart))
-        if calls := message.calls:
-            self._turns[calls[0].id, message.digest.actions] = message
-            self._turns[None, message.digest.actions] = message
-
-    def _without_own_thinking(self, message: Message) -> Message:
-        def is_own_thinking(part: Part) -> bool:
-            return isinstance(part, ThinkingPart) and part.text in self._thinking_texts
-
-        return Message(message.role, tuple(part for part in message.parts if not is_own_thinking(part)))
-
-    def _restore_own_thinking(self, echoed: Message) -> Message:
-        """If the target wrote this turn, give it its thinking and its signatures back."""
-        calls = echoed.calls
-        if not calls:
-            return echoed
-        actions = echoed.digest.actions
-        written = self._turns.get((calls[0].id, actions)) or self._turns.get((None, actions))
-        if not written:
-            return echoed
-        signatures = (call.signature for call in written.calls)
-        parts: list[Part] = [part for part in written.parts if isinstance(part, ThinkingPart)]
-        for part in echoed.parts:
-            if isinstance(part, ToolCallPart):
-                part = replace(part, signature=next(signatures))
-            parts.append(part)
-        return Message("assistant", tuple(parts))
+        own_marks: set[str] = set()
+        for message in normalize_history(echoed, changes):
+            portable = Message(message.role, tuple(_to_portable_tool_part(part, text_tools) for part in message.parts))
+            restored = self._memory.restore(portable)
+            if restored:
+                own_marks |= find_authorship_marks(restored)
+            messages.append(restored or portable)
+        return messages, own_marks
 
 
 def parse_request(api: Api, body: Json, changes: RequestChanges) -> ModelRequest:
     """Parse a whole request. Each field is removed from a copy as it is read, and what is left is noted as dropped."""
-    translation = get_translation(api)
+    translation = get_translation(api, body)
     remaining = translation.normalize(body)
     remaining.pop("model", None)
     strict_tools = _find_strict_tools(remaining)
@@ -174,8 +175,13 @@ def parse_request(api: Api, body: Json, changes: RequestChanges) -> ModelRequest
     )
     request = translation.take_options(request, remaining)
     for path, value in _iter_options(remaining):
-        if not _is_default(path, value):
-            changes.dropped(f"the field {path[:100]}")
+        if _is_default(path, value):
+            continue
+        note = changes.lost if path in translation.essential_fields else changes.dropped
+        note(f"the field {path[:100]}")
+    for name in translation.provider.prompt_fields:
+        if name in translation.essential_fields and body.get(name):
+            changes.lost(f"the form of reply that goes with the field {name}")
     return request
 
 
@@ -218,7 +224,7 @@ def _with_portable_tools(request: ModelRequest, changes: RequestChanges) -> Mode
         return replace(request, tools=(), tool_choice=None, parallel_calls=None, forced_tool=None)
     forced_tool = None
     if request.forced_tool:
-        name = _portable_name(request.forced_tool)
+        name = portable_name(request.forced_tool)
         forced_tool = next((tool.name for tool in tools if tool.name == name), None)
     return replace(request, tools=tools, forced_tool=forced_tool)
 
@@ -226,7 +232,7 @@ def _with_portable_tools(request: ModelRequest, changes: RequestChanges) -> Mode
 def _to_portable_tool(tool: Tool, changes: RequestChanges) -> Tool | None:
     label = f"the tool {tool.name[:100]}"
     if tool.kind == "built_in":
-        changes.dropped(f"{label}, which is built into its own provider")
+        changes.lost(f"{label}, which is built into its own provider")
         return None
     parameters = tool.parameters
     if tool.kind == "text":
@@ -236,65 +242,34 @@ def _to_portable_tool(tool: Tool, changes: RequestChanges) -> Tool | None:
         changes.adapted(f"the tools of the namespace {tool.namespace[:100]} are offered one by one")
     if tool.deferred:
         changes.adapted("deferred tools are offered from the start")
-    name = _portable_name(tool.name)
+    name = portable_name(tool.name)
     if name != tool.name:
         changes.adapted(f"{label} is offered as {name}")
     return Tool(name, tool.description, parameters)
 
 
-def _portable_name(name: str) -> str:
-    """Return a tool name that every API accepts. A hash keeps it apart from similar names."""
-    if _PORTABLE_TOOL_NAME.fullmatch(name):
-        return name
-    cleaned = re.sub(r"[^A-Za-z0-9_-]|^[0-9-]", "_", name)
-    return f"{cleaned[:57]}_{hash_name(name)[:6]}"
-
-
-def _text_tool_names(tools: Sequence[Tool]) -> frozenset[str]:
-    return frozenset(tool.name for tool in tools if tool.kind == "text")
-
-
 def _to_portable_tool_part(part: Part, text_tools: frozenset[str]) -> Part:
     """Make a call or a result in the history agree with `_to_portable_tool`."""
     if isinstance(part, ToolResultPart):
-        return replace(part, name=_portable_name(part.name or ""))
+        return replace(part, name=portable_name(part.name or ""))
     if not isinstance(part, ToolCallPart):
         return part
     if part.name in text_tools:
         part = replace(part, arguments={"input": to_text(part.arguments)})
-    return replace(part, name=_portable_name(part.name))
+    return replace(part, name=portable_name(part.name))
 
 
-def _restore_calls(message: Message, tools: Sequence[Tool], response_id: str, changes: RequestChanges) -> Message:
-    """Undo `_to_portable_tool` in the model's calls, and give each call an id that every API accepts."""
-    original_names = {_portable_name(tool.name): tool.name for tool in tools}
-    text_tools = _text_tool_names(tools)
-    parts: list[Part] = []
-    for index, part in enumerate(message.parts):
-        if isinstance(part, TextPart | ThinkingPart | RefusalPart):
-            parts.append(part)
-        elif isinstance(part, ToolCallPart):
-            call = ToolCallPart(part.id, original_names.get(part.name, part.name), part.arguments, part.signature)
-            if call.name in text_tools:
-                call = replace(call, arguments=to_text(as_dict(call.arguments).get("input")))
-            if not _PORTABLE_CALL_ID.fullmatch(call.id or ""):
-                call = replace(call, id=f"call_{response_id}_{index}")
-            parts.append(call)
-        else:
-            changes.dropped("a part of a reply that the caller's API cannot carry")
-    return Message("assistant", tuple(parts))
-
-
-def _without_signatures(message: Message, wants_thinking: bool) -> Iterator[Part]:
-    """Yield a message's parts without their signatures. Thinking is included only if the caller asked for it, because
-    other callers may treat the first block as the text.
+def _restore_parts(message: Message, original: ModelRequest, response_id: str) -> Iterator[OutputPart]:
+    """Yield a message's parts for the caller, without their signatures. Thinking is included only if the caller asked
+    for it, because other callers may treat the first block as the text.
     """
+    restorer = CallRestorer(original.tools, response_id)
     for part in message.parts:
         if isinstance(part, ToolCallPart):
-            yield replace(part, signature=None)
-        elif not isinstance(part, ThinkingPart):
+            yield restorer.restore(part)
+        elif isinstance(part, TextPart | RefusalPart):
             yield part
-        elif part.text and wants_thinking:
+        elif isinstance(part, ThinkingPart) and part.text and original.wants_thinking:
             yield ThinkingPart(part.text)
 
 
@@ -302,43 +277,3 @@ def _find_stop_reason(response: ModelResponse) -> StopReason:
     if response.finish is Finish.WHOLE and response.message.calls:
         return "calls"
     return _STOP_REASONS.get(response.finish, "failed")
-
-
-class _Namespaces:
-    """Flattens tool namespaces for an API that has no namespaces, and restores them in the model's calls.
-
-    A tool keeps its own name unless another tool has the same name.
-    """
-
-    def __init__(self, tools: Sequence[Tool]) -> None:
-        self._name_counts = Counter(tool.name for tool in tools)
-        self._by_flat_name = {self._flat_name(tool.name, tool.namespace): tool for tool in tools if tool.namespace}
-
-    def flatten(self, request: ModelRequest) -> ModelRequest:
-        if not self._by_flat_name:
-            return request
-        if request.forced_tool:
-            request = replace(request, forced_tool=self._flat_name(request.forced_tool, request.forced_namespace))
-        return replace(
-            request,
-            tools=tuple(replace(tool, name=self._flat_name(tool.name, tool.namespace)) for tool in request.tools),
-            messages=tuple(
-                Message(message.role, tuple(map(self._flatten_call, message.parts))) for message in request.messages
-            ),
-        )
-
-    def restore(self, part: Part) -> Part:
-        if not isinstance(part, ToolCallPart) or part.name not in self._by_flat_name:
-            return part
-        tool = self._by_flat_name[part.name]
-        return replace(part, name=tool.name, namespace=tool.namespace)
-
-    def _flatten_call(self, part: Part) -> Part:
-        if not isinstance(part, ToolCallPart):
-            return part
-        return replace(part, name=self._flat_name(part.name, part.namespace), namespace=None)
-
-    def _flat_name(self, name: str, namespace: str | None) -> str:
-        if namespace and self._name_counts[name] > 1:
-            return f"{namespace}__{name}"
-        return name
