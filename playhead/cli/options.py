@@ -79,6 +79,14 @@ IgnoreOption = Annotated[
     Repeated,
     typer.Option(metavar="REGEX", help="Ignore text that matches, such as a date, when comparing. Repeatable."),
 ]
+IgnorePathOption = Annotated[
+    Repeated,
+    typer.Option(
+        metavar="PATH",
+        help="Ignore the value at this JSON path, such as input[*].meta.time or a tool call's arguments.id, when "
+        "comparing. Repeatable.",
+    ),
+]
 AllowToolOption = Annotated[
     Repeated, typer.Option(metavar="NAME", help="Let this tool run although it has side effects. Repeatable.")
 ]
@@ -257,6 +265,7 @@ class ReplayFlags:
         typer.Option(metavar="M", help="The model that simulates. By default, it is the model that the replay calls."),
     ] = None
     ignore: IgnoreOption = None
+    ignore_path: IgnorePathOption = None
 
     @property
     def files(self) -> list[Path | None]:
@@ -278,6 +287,7 @@ class ReplayFlags:
             parameters=dict(map(_parse_parameter, self.set_ or ())),
             mocks=load_mocks(self.mocks, self.mock or ()),
             ignore=tuple(self.ignore or ()),
+            ignore_paths=tuple(self.ignore_path or ()),
             descriptions=dict(map(_parse_description, self.describe or ())),
             simulate=_parse_simulate(self.simulate or []),
             simulator=self.simulator,

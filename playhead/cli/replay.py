@@ -17,6 +17,7 @@ from playhead.cli.options import (
     AsJsonOption,
     CommandArgument,
     IgnoreOption,
+    IgnorePathOption,
     Repeated,
     ReplayFlags,
     ReportFileOption,
@@ -247,6 +248,7 @@ def diff(
     a: Annotated[str, typer.Argument(metavar="A", help=SOURCE_HELP)],
     b: Annotated[str, typer.Argument(metavar="B", help="The tape or the stored run to compare with A.")],
     ignore: IgnoreOption = None,
+    ignore_path: IgnorePathOption = None,
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if the runs differ.")] = False,
     as_json: AsJsonOption = False,
 ) -> None:
@@ -259,16 +261,20 @@ def diff(
     from playhead.render.replay_text import format_diff
     from playhead.replay.diff import DiffInput, RunDiffer
     from playhead.replay.matching.normal_form import compile_ignores
+    from playhead.replay.matching.unmatched_paths import describe_unmatched_path, find_unmatched_paths
     from playhead.replay.options import ReplayContext
     from playhead.replay.recordings import read_run_as_paid, with_recorded_rules
     from playhead.schemas.settings import Rules
 
-    ignores = compile_ignores(ignore or ())
+    ignores = compile_ignores(ignore or (), ignore_path or ())
     a_recording, b_recording = read_sources([a, b], replays=True)
     config = with_recorded_rules(ReplayContext(os.environ).config(), a_recording)
     a_input = DiffInput(read_run_as_paid(a_recording, config), a_recording)
     b_input = DiffInput(read_run_as_paid(b_recording, config), b_recording)
     result = RunDiffer(a_input, b_input, ignores, config.rules or Rules()).diff
+    steps = [*a_input.run.steps, *b_input.run.steps]
+    for path in find_unmatched_paths(ignore_path or (), [a_recording, b_recording], steps):
+        print_warning(describe_unmatched_path(path))
 
     if as_json:
         print_json(result)

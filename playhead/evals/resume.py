@@ -74,6 +74,7 @@ def _comparison_fields(options: ReplayOptions) -> dict[str, object]:
         "replacements": options.replacements,
         "parameters": options.parameters,
         "ignore": options.ignore,
+        "ignore_paths": options.ignore_paths,
         "command": options.command,
         "via": options.via,
         "allow_unverified": options.allow_unverified,

@@ -56,8 +56,7 @@ _DIFFERENCE_NAMES: dict[DifferenceKind, str] = {
 def format_replay(replay: JudgedReplay, source: str) -> str:
     """Write a replay's first misses, its verdict and its details. `source` is the recording as the user named it."""
     report = replay.report
-    distinct_misses = list(dict.fromkeys(report.misses))
-    lines = [f"\n{explain_miss(miss)}\n" for miss in distinct_misses[:_MAX_MISSES]]
+    lines = [f"\n{explain_miss(miss)}\n" for miss in report.misses[:_MAX_MISSES]]
 
     headline = f"replay {report.verdict}"
     if report.cause:
@@ -184,6 +183,8 @@ def change_fields(changes: Iterable[RequestChange]) -> list[Field]:
 
 
 def _caveat_fields(report: ReplayReport) -> Iterator[Field]:
+    for agent, labels in report.ignored_by_default.items():
+        yield "ignored", f"{agent}'s {format_list(labels)}"
     for name in report.unfired_mocks:
         yield "unused", f"the mock of {name} never fired"
     if report.redacted_steps:

@@ -33,6 +33,7 @@ from playhead.replay.engine.turns import RecordedTurn
 from playhead.replay.live import LiveUpstreams
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.normal_form import compile_ignores
+from playhead.replay.matching.unmatched_paths import find_unmatched_paths
 from playhead.replay.offline.network import Gateway, OfflineNetwork, offline_network
 from playhead.replay.options import ANY_HOST, ReplayContext, ReplayOptions
 from playhead.replay.player import Player
@@ -101,8 +102,7 @@ class CommandAgent:
         self._options = options
         self._context = context
         self._recorded_start = Started.find_latest(recording.events)  # None for a run that came through `serve`
-        self._ignores = compile_ignores(options.ignore)
-        self._matcher = Matcher(recording, self._ignores)
+        self._matcher = Matcher(recording, compile_ignores(options.ignore, options.ignore_paths))
         tape = self._matcher.tape
 
         self.bindings = UpstreamBindings(options, context, tape.all, self._recorded_start)
@@ -118,7 +118,7 @@ class CommandAgent:
         check_selection(options, tape.steps)
         check_descriptions(options, recording)
         options.mocks.check()
-        self._comparator = RunComparator(tape.steps, self._ignores, self._rules, tape.forced_tools())
+        self._comparator = RunComparator(tape.steps, self._matcher.ignores, self._rules, tape.forced_tools())
         self._tools = UnrecordedTools(tape, self.bindings.unreachable_services, options.caller)
         self.warnings = self._check_tools(self._tools)
         self._simulator_plan = None
@@ -280,6 +280,8 @@ class CommandAgent:
             was_interrupted=ended.was_interrupted,
             changes=changes,
             unfired_mocks=transport.mocks.unfired(),
+            unmatched_paths=self._find_unmatched_paths(ended.recording, fork),
+            ignored_by_default=self._matcher.volatile_values.labels,
             notes=[*transport.notes, *transport.mocks.notes.values()],
             simulation=simulation,
             is_simulated=rests_on_simulation(simulation, ended.recording, self._recording),
@@ -294,6 +296,10 @@ class CommandAgent:
             blocked_hosts=active.blocked_hosts(),
             fork=fork,
         )
+
+    def _find_unmatched_paths(self, recording: Recording, fork: ForkFacts | None) -> list[str]:
+        steps = [*fork.original.run.steps, *fork.replayed.steps] if fork and fork.original else []
+        return find_unmatched_paths(self._options.ignore_paths, [self._recording, recording], steps)
 
     def _read_dialogues(self, recording: Recording, usage: TapeUsage, fork: ForkFacts | None) -> Dialogues:
         if fork:
@@ -311,7 +317,7 @@ class CommandAgent:
         return ForkFacts(
             original=original,
             replayed=read_ended_run(recording, self.config),
-            executed_calls=find_executed_calls(recording, self._ignores) if original else [],
+            executed_calls=find_executed_calls(recording, self._matcher.ignores) if original else [],
             upstreams_without_url={name for name, upstream in self.config.upstreams.items() if upstream.url == NOWHERE},
             has_edited=rewriter.has_edited,
             unfound_texts=rewriter.unmatched_replacements(),
@@ -323,9 +329,9 @@ class CommandAgent:
             return None
         redacted = apply_redaction(self._recording, self.config.redact)
         run = read_run_as_paid(redacted, self.config)
-        comparator = RunComparator(run.steps, self._ignores, self._rules)
+        comparator = RunComparator(run.steps, self._matcher.ignores, self._rules)
         return OriginalRun(
-            run, comparator, find_executed_calls(redacted, self._ignores), read_conversation(run, redacted)
+            run, comparator, find_executed_calls(redacted, self._matcher.ignores), read_conversation(run, redacted)
         )
 
 

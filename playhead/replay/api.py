@@ -146,6 +146,7 @@ class Tape(RunView):
         simulate: Sequence[Literal["tools", "user"]] = (),
         simulator: str | None = None,
         ignore: Sequence[str] = (),
+        ignore_paths: Sequence[str] = (),
         allow_tools: Sequence[str] = (),
         live_tools: Sequence[str] = (),
         allow_network: bool | Sequence[str] = False,
@@ -175,6 +176,7 @@ class Tape(RunView):
         - `simulate`: what a model makes up in a live replay where the tape has no answer: `tools`, `user` or both.
         - `simulator`: the model that does so. By default, it is the model that the replay calls.
         - `ignore`: regular expressions for text that does not count when requests are compared.
+        - `ignore_paths`: JSON paths, such as `input[*].meta.time`, whose values do not count either.
         - `allow_tools`: tools that may really run, although they have side effects.
         - `live_tools`: tools that run once the replay is live, even where the tape could answer.
         - `allow_network`: hosts that an offline replay may reach, or `True` for any.
@@ -204,6 +206,7 @@ class Tape(RunView):
             simulate=cast("tuple[Simulated, ...]", as_tuple(simulate)),
             simulator=simulator,
             ignore=as_tuple(ignore),
+            ignore_paths=as_tuple(ignore_paths),
             allow_tools=as_tuple(allow_tools),
             live_tools=as_tuple(live_tools),
             allow_network=allowed_hosts(allow_network),

@@ -12,8 +12,9 @@ from playhead.analysis.formatting import format_call, shorten
 from playhead.analysis.reading.steps import ANSWER_TOOLS
 from playhead.formats.recording import Recording
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
+from playhead.replay.matching.ignores import Ignores, blank_ignored
 from playhead.replay.matching.misses import values_match
-from playhead.replay.matching.normal_form import Ignores, blank_ignored, normal_form
+from playhead.replay.matching.normal_form import normal_form
 from playhead.replay.report import Basis, ChangedCall, Divergence, RunFigures
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
@@ -135,9 +136,13 @@ class RunComparator:
         # The words of an answer count only if the run has nothing else to compare.
         ignores_arguments = self.is_answer_tool(call.name) and not self._has_only_answers
         for candidate in exact + same_tool:
-            if ignores_arguments or self.values_match(call.arguments, candidate.arguments):
+            if ignores_arguments or self.arguments_match(call.arguments, candidate.arguments):
                 return candidate
         return None
+
+    def arguments_match(self, recorded: Any, received: Any) -> bool:
+        """Compare two calls' arguments. An ignored path to one starts with `arguments`, as it does in a miss."""
+        return self.values_match({"arguments": recorded}, {"arguments": received})
 
     def values_match(self, recorded: Any, received: Any) -> bool:
         """Compare two JSON values, apart from ignored and redacted text."""

@@ -27,7 +27,7 @@ from playhead.replay.comparator import (
     sum_figures,
 )
 from playhead.replay.matching.calls import RecordedCalls
-from playhead.replay.matching.normal_form import Ignores
+from playhead.replay.matching.ignores import Ignores
 from playhead.replay.report import ChangedCall, RunFigures
 from playhead.replay.unchecked import skips_failure
 from playhead.schemas.events import EventData
@@ -242,7 +242,7 @@ class RunDiffer:
     def _is_same_tool_call(self, a: Step, b: Step) -> bool:
         assert a.tool
         assert b.tool
-        return a.tool.name == b.tool.name and self._comparator.values_match(a.tool.arguments, b.tool.arguments)
+        return a.tool.name == b.tool.name and self._comparator.arguments_match(a.tool.arguments, b.tool.arguments)
 
     def _compare_executed_calls(self, reported_tools: set[str]) -> Iterator[RunDifference]:
         """Yield the differences between the calls that the two agents really made. Added or removed calls of

@@ -14,6 +14,7 @@ from playhead.config.home import Home
 from playhead.config.load import load_config
 from playhead.formats.recording import Recording
 from playhead.replay.advice import Caller, option_name
+from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks import Mocks
 from playhead.replay.simulation.results import AnsweredRequest
 from playhead.schemas.errors import PlayheadError
@@ -111,6 +112,7 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 "name the command after -- to replay offline, or name a model with --model, which costs money. "
                 "For example: playhead replay trip.jsonl -- python agent.py"
             )
+        compile_ignores(self.ignore, self.ignore_paths)
         self._check_values()
         self._check_combination()
         self._check_simulation()

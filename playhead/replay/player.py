@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Iterable
 
+from playhead.analysis.coding_agents import recognize_coding_agent
 from playhead.journal.scrub import Scrubber
 from playhead.proxy.addressing import without_headers
 from playhead.proxy.asgi import RawHeaders
@@ -17,6 +18,7 @@ from playhead.replay.advice import Caller
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import MISS_HINTS, Miss, explain_miss
+from playhead.replay.matching.renaming import rename_in_calls
 from playhead.replay.mcp_player import McpPlayer
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
@@ -26,6 +28,7 @@ from playhead.wire import mcp
 log = logging.getLogger(__name__)
 
 _BROKE_OFF = "the response broke off, as it did in the recording"
+_SEE_THE_REPORT = "the tape cannot answer this request. Playhead shows why when the command ends."
 _WARN_AFTER_SECONDS = 5.0
 _MAX_WAIT_THAT_SDKS_OBEY = 60.0
 _SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]+)?")
@@ -70,6 +73,8 @@ class Player:
     def refuse(self, request: Request, miss: Miss) -> "TapeResponse":
         """Note a miss, and return the error that the client gets for it."""
         self.misses.append(miss)
+        if recognize_coding_agent(request.headers):  # It prints the error, perhaps many times, above Playhead's report.
+            return miss_response(request, miss.kind, _SEE_THE_REPORT)
         return miss_response(request, miss.kind, explain_miss(miss, self._hints))
 
     async def play(self, call: RecordedCall, method: str, rpc: mcp.Rpc | None) -> "TapeResponse":
@@ -80,7 +85,7 @@ class Player:
             await _stay_silent(cut_after or 0.0)
             raise TruncatedError(_BROKE_OFF)
 
-        body: bytes | AsyncIterator[bytes] = response.body
+        body: bytes | AsyncIterator[bytes] = rename_in_calls(response.body, call.new_names)
         if rpc and call.rpc:
             body = self._mcp.build_body(call, rpc)
         headers = self._headers_to_play(call, response)

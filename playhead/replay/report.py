@@ -197,7 +197,7 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     blocked_hosts: list[str] = field(default_factory=list)
     """Each host and port that an offline replay kept the command from reaching."""
     misses: list[Miss] = field(default_factory=list)
-    """The requests that the tape could not answer."""
+    """The requests that the tape could not answer, without the client's retries of them."""
     steps: list[PlayedStep]
     """The calls that were answered, in order. Under a command, tools that only the history shows are not listed."""
     turns: int = 0
@@ -216,6 +216,8 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     """What Playhead changed in the live requests to suit the model."""
     unfired_mocks: list[str] = field(default_factory=list)
     """The mocks and faults that were never used."""
+    ignored_by_default: dict[str, list[str]] = field(default_factory=dict)
+    """For each coding agent that Playhead recognized on the tape, the volatile values that it did not compare."""
     notes: list[str] = field(default_factory=list)
     """Caveats about the verdict."""
     simulated: bool = False

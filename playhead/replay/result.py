@@ -37,6 +37,9 @@ class _BaseReplayResult:
     """Whether a signal ended the replay."""
     changes: list[RequestChange] = field(default_factory=list)
     unfired_mocks: list[str] = field(default_factory=list)
+    unmatched_paths: list[str] = field(default_factory=list)
+    """The paths of `--ignore-path` that hid nothing."""
+    ignored_by_default: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     lacks_tool_result: bool = False
     """Whether the engine or a seal stopped the replay at a call with no recorded result and no mock."""

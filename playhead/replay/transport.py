@@ -16,7 +16,7 @@ from playhead.proxy.transports.base import (
 )
 from playhead.replay.live import LiveFallback, LiveUpstreams
 from playhead.replay.matching.calls import RecordedCall
-from playhead.replay.matching.misses import MISS_HINTS, Miss
+from playhead.replay.matching.misses import MISS_HINTS, Miss, spell_remedy
 from playhead.replay.mock_responses import ToolIdentifier, ToolIdentity, fault_response, tool_response
 from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
@@ -294,10 +294,10 @@ class ReplayTransport(WrappingTransport):
         return self.live.prepare_other_call(call, rpc)
 
     def _suggest_ignore(self, match: RecordedCall | Miss | None) -> None:
-        """Note, once, that a call went live only because of a time or an id."""
-        if isinstance(match, Miss) and match.ignore and not self.notes:
-            ignore = MISS_HINTS[self._options.caller].ignore % match.ignore
-            self.notes.append(f"step {match.step} differs only in a time or an id; {ignore} would play it")
+        """Note, once, that a call went live only because of a time, an id or a number."""
+        if isinstance(match, Miss) and (match.ignore or match.ignore_paths) and not self.notes:
+            remedy = spell_remedy(match, MISS_HINTS[self._options.caller])
+            self.notes.append(f"step {match.step} differs only in a time, an id or a number; {remedy} would play it")
 
     def _add_step(
         self,

@@ -26,7 +26,8 @@ from playhead.replay.comparator import (
     sum_figures,
 )
 from playhead.replay.failures import CauseChange, find_cause, find_upstream_failure
-from playhead.replay.matching.misses import abbreviate, summarize_miss
+from playhead.replay.matching.misses import abbreviate, distinct_misses, summarize_miss
+from playhead.replay.matching.unmatched_paths import describe_unmatched_path
 from playhead.replay.report import (
     VERDICTS,
     Basis,
@@ -126,7 +127,8 @@ def _build_report(
         after=comparison.after,
         changes=result.changes,
         unfired_mocks=result.unfired_mocks,
-        notes=notes,
+        ignored_by_default=result.ignored_by_default,
+        notes=[*notes, *map(describe_unmatched_path, result.unmatched_paths)],
         simulated=result.is_simulated,
         simulation=result.simulation,
         lacks_tool_result=result.lacks_tool_result,
@@ -256,7 +258,7 @@ def _judge_command(result: CommandReplayResult) -> ReplayReport:
         uncompared_steps=usage.uncompared_steps,
         unverified_steps=sorted(usage.doubts),
         blocked_hosts=result.blocked_hosts,
-        misses=result.misses,
+        misses=distinct_misses(result.misses),
         steps=_listed_steps(result),
     )
 
@@ -314,10 +316,11 @@ def _summarize_requests(result: CommandReplayResult) -> str:
 
 def _find_refusal(result: CommandReplayResult) -> str | None:
     """Describe the first call that Playhead itself had to refuse."""
-    if len(result.misses) > 1:
-        return f"{summarize_miss(result.misses[0])} ({len(result.misses)} misses in all)"
-    if result.misses:
-        return summarize_miss(result.misses[0])
+    misses = distinct_misses(result.misses)
+    if len(misses) > 1:
+        return f"{summarize_miss(misses[0])} ({len(misses)} misses in all)"
+    if misses:
+        return summarize_miss(misses[0])
     if result.complaints:
         return result.complaints[0]
     if result.refused_calls:

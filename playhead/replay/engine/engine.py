@@ -31,6 +31,7 @@ from playhead.replay.engine.turns import (
 )
 from playhead.replay.engine.user import SimulatedUser, find_user_conversations
 from playhead.replay.matching.normal_form import compile_ignores
+from playhead.replay.matching.unmatched_paths import find_unmatched_paths
 from playhead.replay.mocks import MockRegistry
 from playhead.replay.options import ReplayContext, ReplayOptions
 from playhead.replay.recordings import (
@@ -94,7 +95,9 @@ class EngineAgent:
         self._settings = settings_with_default_keys(self.config, context.environment)
         self._named_target = resolve_target(options.model, self.config)
         rules = self.config.rules or Rules()
-        self._comparator = RunComparator(self.recorded.steps, compile_ignores(options.ignore), rules)
+        self._comparator = RunComparator(
+            self.recorded.steps, compile_ignores(options.ignore, options.ignore_paths), rules
+        )
         self._conversations = find_conversations(recording, self.recorded, options, self._comparator.is_answer_tool)
         recorded_start = Started.find_latest(recording.events)
         inherited_tags = recorded_start.route_tags if recorded_start else {}
@@ -300,6 +303,9 @@ class EngineAgent:
             is_stored=is_stored,
             changes=list(client.rewriter.changes),
             unfired_mocks=client.mocks.unfired(),
+            unmatched_paths=find_unmatched_paths(
+                self._options.ignore_paths, [], [*self.recorded.steps, *replayed.steps]
+            ),
             notes=list(client.mocks.notes.values()),
             simulation=simulation,
             is_simulated=rests_on_simulation(simulation, recording, self._recording),

@@ -7,7 +7,7 @@ call, timing and content give only a guess.
 
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any
@@ -18,7 +18,8 @@ from playhead.analysis.linking.index import STREAM_CLOSE_DELAY
 from playhead.analysis.runs import read_step_structure
 from playhead.formats.pieces import SplitBody, split_body
 from playhead.formats.recording import Recording, with_request_body
-from playhead.replay.matching.normal_form import Ignores, normal_form
+from playhead.replay.matching.ignores import Ignores
+from playhead.replay.matching.normal_form import normal_form
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
 from playhead.schemas.events import Exited, Handshake
@@ -66,6 +67,8 @@ class RecordedCall:
     """What could not be compared when the agent made the call again."""
     replayed_thread: str | None = None
     """The thread that the agent made it from."""
+    new_names: dict[str, str] = field(default_factory=dict)
+    """What a coding agent's folder and ids are called in the replay, by their recorded names."""
 
     def rewind(self) -> None:
         """Forget the last replay."""
@@ -73,6 +76,7 @@ class RecordedCall:
         self.ran_live = False
         self.doubt = None
         self.replayed_thread = None
+        self.new_names = {}
 
     @property
     def n(self) -> int:

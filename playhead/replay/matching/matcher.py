@@ -2,15 +2,11 @@
 
 Requests match by their content and never by their order of arrival, so parallel calls may come in any order. Equal
 requests get their recorded responses in turn: first the 429, then the 200.
-
-For two kinds of request, equal JSON would be too strict a test. One is a hooked call, whose hook may report more or
-less than it did when the tape was recorded. The other is a model call on a tape that the engine wrote, since no agent
-would serialize a history exactly as the engine does.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,147 +15,19 @@ from playhead.formats.recording import Recording
 from playhead.journal.credentials import ambiguous_secrets_in_url
 from playhead.journal.environment import looks_random
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
-from playhead.replay.matching.misses import Difference, Miss, common_affixes, differences, suggest_ignore, values_match
-from playhead.replay.matching.normal_form import Ignores, NormalForm, blank_ignored, normal_form
+from playhead.replay.matching.equivalence import HookComparison, differences_in_meaning, is_from_engine
+from playhead.replay.matching.ignores import Ignores, blank_ignored
+from playhead.replay.matching.misses import Difference, Miss, common_affixes, differences, values_match
+from playhead.replay.matching.normal_form import NormalForm, compile_ignores, normal_form
+from playhead.replay.matching.remedies import Remedy, propose_remedy
+from playhead.replay.matching.renaming import find_unsafe_name
+from playhead.replay.matching.volatile import VolatileValues
 from playhead.schemas import headers as own_headers
-from playhead.schemas.events import Started
 from playhead.schemas.exchange import HOOK, Request, get_header
-from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.marks import REDACTED
-from playhead.schemas.messages import Api, MediaPart, Message, ToolCallPart, ToolResultPart
-from playhead.schemas.paths import digest_json, without_paths
 from playhead.session.environment import SDKS, VIA_PREFIX
 from playhead.wire import mcp
-from playhead.wire.neutral import Prompt
 from playhead.wire.providers.registry import detect_api
-from playhead.wire.requests import PromptReader
-from playhead.wire.values import Json, as_dict, as_list, as_str
-
-# The fields of any API's request that make up its system prompt and its history.
-_HISTORY_FIELDS = frozenset(
-    {"messages", "input", "contents", "system", "instructions", "systemInstruction", "system_instruction"}
-    | {"previous_response_id", "conversation"}
-)
-
-
-class HookComparison:
-    """Compares a hooked call from the agent with a recorded call of the same function.
-
-    `received` and `recorded` are the contents of their normal forms.
-    """
-
-    def __init__(self, request: Request, received: Any, call: RecordedCall, recorded: Any) -> None:
-        self._received = as_dict(received)
-        self._recorded = as_dict(recorded)
-
-        body = as_dict(loads_or_none(request.body))
-        self._ignored_paths = [as_str(path) for path in as_list(body.get("ignored"))]
-        self._uncompared_arguments = [as_str(name) for name in as_list(body.get("uncompared"))]
-
-        recorded_body = as_dict(loads_or_none(call.body.join()))
-        # These attributes changed while hooked functions ran. Each maps to a digest of its real value.
-        self._unstable_attributes = as_dict(recorded_body.get("unstable"))
-        # Older hooks reported neither their thread nor their objects.
-        self._tape_has_objects = call.thread is not None or "objects" in recorded_body
-
-    def differences(self) -> list[Difference]:
-        """Return where the two calls differ. Paths that the hook now ignores are ignored in the recorded call too."""
-        parts = ("arguments", "objects") if self._tape_has_objects else ("arguments",)
-        recorded = {part: without_paths(self._recorded.get(part, {}), self._ignored_paths) for part in parts}
-        received = {part: self._received.get(part, {}) for part in parts}
-        unstable_paths = [f"objects.{path}" for path in self._unstable_attributes]
-        return list(differences(without_paths(recorded, unstable_paths), without_paths(received, unstable_paths)))
-
-    def doubt(self) -> str | None:
-        """For calls that have no differences, describe what may still have changed unseen."""
-        if self._uncompared_arguments:
-            return f"its argument '{self._uncompared_arguments[0][:100]}' could not be compared, and is not in ignore="
-        for path, digest in self._unstable_attributes.items():
-            if self._has_changed(path, digest):
-                return f"'{path[:100]}' differs, perhaps because hooked functions changed it, and is not in ignore="
-        if not self._tape_has_objects:
-            for name, data in as_dict(self._received.get("objects")).items():
-                if _has_data(data):
-                    return f"the tape does not have the data of '{name[:100]}', so record it again"
-        return None
-
-    def _has_changed(self, path: str, digest: Any) -> bool:
-        """Return whether an unstable attribute now has neither its reported nor its real recorded value."""
-        parameter, _, attribute = path.partition(".")
-        if path in self._ignored_paths or parameter in self._ignored_paths:
-            return False
-        recorded = _attribute_of(self._recorded, parameter, attribute)
-        received = _attribute_of(self._received, parameter, attribute)
-        return not values_match(recorded, received) and digest not in (received, digest_json(received))
-
-
-def _attribute_of(content: Json, parameter: str, attribute: str) -> Any:
-    objects = as_dict(content.get("objects"))
-    return as_dict(objects.get(parameter)).get(attribute)
-
-
-def _has_data(reported_object: Any) -> bool:
-    """Return whether a hook reported more about an object than its class."""
-    return not isinstance(reported_object, dict) or any(key != "__class__" for key in reported_object)
-
-
-def is_from_engine(recording: Recording) -> bool:
-    """Return whether the recording is a replay that had no command."""
-    started = Started.find_latest(recording.events)
-    return started is not None and bool(started.replay_of) and not started.command
-
-
-def differences_in_meaning(api: Api, recorded: Request, received: Request, ignores: Ignores) -> list[Difference]:
-    """Compare an agent's request with one that the engine composed.
-
-    Messages count by their text, calls, results and attachments, and not by their ids or their form in JSON.
-    """
-    received_prompt = _read_prompt(api, received)
-    recorded_meaning = _meaning(recorded, _read_prompt(api, recorded), ignores)
-    received_meaning = _meaning(received, received_prompt, ignores)
-    if received_prompt.continues or received_prompt.conversation:
-        # The agent leaves the earlier history with the provider, while the engine always sends all of it.
-        recorded_meaning["history"] = _after_last_model_turn(recorded_meaning["history"])
-    return list(differences(recorded_meaning, received_meaning))
-
-
-def _read_prompt(api: Api, request: Request) -> Prompt:
-    return PromptReader(is_bounded=False).read(api, request, split_body(request.body))
-
-
-def _meaning(request: Request, prompt: Prompt, ignores: Ignores) -> Json:
-    """Return the request's content, with a neutral `system` and `history` in place of the API's own fields."""
-    system_texts = []
-    history: list[Json] = []
-    for message in prompt.messages:
-        if message.role == "system":
-            system_texts.append(message.text)
-        else:
-            history += _history_items(message)
-
-    content = as_dict(normal_form(request, ignores).content)
-    other_fields = {key: value for key, value in content.items() if key not in _HISTORY_FIELDS}
-    neutral_fields: Json = blank_ignored({"system": "\n\n".join(system_texts), "history": history}, ignores)
-    return other_fields | neutral_fields
-
-
-def _history_items(message: Message) -> Iterator[Json]:
-    message_text = message.text.strip()
-    if message_text:
-        yield {message.role: message_text}
-    for part in message.actions:
-        if isinstance(part, ToolCallPart):
-            yield {"call": part.name, "arguments": part.arguments}
-        elif isinstance(part, ToolResultPart):
-            yield {"result": part.text}
-        elif isinstance(part, MediaPart):
-            yield {"attachment": part.data or part.url}
-
-
-def _after_last_model_turn(history: list[Json]) -> list[Json]:
-    model_turns = [index for index, item in enumerate(history) if "assistant" in item or "call" in item]
-    return history[max(model_turns, default=-1) + 1 :]
-
 
 _SHORTLIST_SIZE = 16
 _MAX_OTHER_PATHS = 20
@@ -181,10 +49,16 @@ class Matcher:
     """Matches requests against one recording, and marks each recorded call that it hands out as used."""
 
     def __init__(self, recording: Recording, ignores: Ignores) -> None:
-        self.tape = RecordedCalls(recording, ignores)
+        self.volatile_values = VolatileValues(recording)
+        self._users_ignores = ignores
+        self.ignores = [*self.volatile_values.build_ignores(), *ignores]
+        """The rules in force. They grow when a coding agent shows a new name for its folder or a sub-agent."""
+        self.tape = RecordedCalls(recording, self.ignores)
         self.calls = self.tape.all
-        self._ignores = ignores
         self._is_from_engine = is_from_engine(recording)
+        self._index_calls()
+
+    def _index_calls(self) -> None:
         self._calls_by_key: defaultdict[bytes, list[RecordedCall]] = defaultdict(list)
         self._redacted_calls: list[RecordedCall] = []
         for call in filter(_is_playable, self.calls):
@@ -198,7 +72,8 @@ class Matcher:
         `request` has had its secrets removed. `unscrubbed` may match too, since a text that is a secret on this
         machine may not have been one where the tape was recorded.
         """
-        incoming = _IncomingRequest(upstream, request, unscrubbed or request, normal_form(request, self._ignores))
+        self._learn_names(request)
+        incoming = _IncomingRequest(upstream, request, unscrubbed or request, normal_form(request, self.ignores))
         equal_calls = self._find_equal(incoming)
         unused = _unused(equal_calls)
         if unused:
@@ -228,12 +103,24 @@ class Matcher:
             return False
         return get_header(repeats[0].exchange.request.headers, "x-stainless-retry-count") not in (None, "0")
 
+    def _learn_names(self, request: Request) -> None:
+        """Hide the request's new names from now on, also where the tape happens to have them."""
+        names = [name.encode(errors="replace") for name in self.volatile_values.learn_names(request)]
+        if not names:
+            return
+        self.ignores = [*self.volatile_values.build_ignores(), *self._users_ignores]
+        for call in self.calls:
+            recorded = call.request
+            if any(name in recorded.body for name in names):
+                call.key = normal_form(recorded, self.ignores).key()
+        self._index_calls()
+
     def _find_equal(self, incoming: _IncomingRequest) -> list[RecordedCall]:
         """Return the calls with the request's normal form, whether they are used or not."""
         equal_calls = self._calls_with_form(incoming.form, incoming.upstream)
         if _unused(equal_calls) or incoming.unscrubbed.body == incoming.request.body:
             return equal_calls
-        unscrubbed_form = normal_form(incoming.unscrubbed, self._ignores)
+        unscrubbed_form = normal_form(incoming.unscrubbed, self.ignores)
         return self._calls_with_form(unscrubbed_form, incoming.upstream) or equal_calls
 
     def _calls_with_form(self, form: NormalForm, upstream: str) -> list[RecordedCall]:
@@ -271,7 +158,7 @@ class Matcher:
         )
 
     def _matches_in_meaning(self, call: RecordedCall, incoming: _IncomingRequest) -> bool:
-        return call.endpoint == incoming.form.endpoint and not self._differences(call, incoming)
+        return call.endpoint == incoming.form.endpoint and not self._differences(call, incoming, self.ignores)
 
     def _use_best(self, calls: Sequence[RecordedCall], incoming: _IncomingRequest) -> RecordedCall | Miss:
         """Use one of several unused calls whose text matches the request, and note what could not be compared."""
@@ -292,7 +179,15 @@ class Matcher:
                 )
             call.doubt = "its URL has another key or id than the one that was removed from the tape"
         elif incoming.request.method == HOOK:
-            call.doubt = self._compare_hooked(call, incoming).doubt()
+            call.doubt = HookComparison(incoming.request, incoming.form.content, call, self._content_of(call)).doubt()
+
+        new_names = self.volatile_values.find_new_names(call, incoming.unscrubbed)
+        unsafe_name = find_unsafe_name(call.exchange.response.body, new_names) if call.exchange.response else None
+        if unsafe_name:
+            old, new = unsafe_name
+            received = f"{new}, which a recorded command could misread. Use a name without spaces or quotes"
+            return Miss(kind="differs", step=call.n, path="folder", recorded=old, received=received)
+        call.new_names = new_names
         call.used = True
         call.replayed_thread = get_header(incoming.request.headers, own_headers.THREAD)
         return call
@@ -303,7 +198,7 @@ class Matcher:
         received = incoming.request.url_checksum
         if not recorded or not received or recorded == received:
             return False
-        return not any(ignore.search(incoming.unscrubbed.path) for ignore in self._ignores)
+        return blank_ignored(incoming.unscrubbed.path, self.ignores) == incoming.unscrubbed.path
 
     def _explain_no_match(self, incoming: _IncomingRequest) -> Miss:
         """Describe how the request differs from the nearest recorded call."""
@@ -311,13 +206,15 @@ class Matcher:
         if not similar_calls:
             return self._nothing_like(incoming.form)
 
-        compared = {call: self._differences(call, incoming) for call in _shortlist(similar_calls, incoming.request)}
+        shortlist = _shortlist(similar_calls, incoming.request)
+        compared = {call: self._differences(call, incoming, self.ignores) for call in shortlist}
         nearest = min(compared, key=lambda call: (len(compared[call]), call.used, _text_distance(compared[call])))
         found = compared[nearest]
         if not found:  # it matches through a redaction marker, but was played already
             return _already_used([nearest])
 
         recorded, received = found[0].excerpts()
+        remedy = self._find_remedy(nearest, incoming, found)
         follows_last_call = nearest is similar_calls[-1] and nearest.used
         return Miss(
             kind="differs",
@@ -326,9 +223,22 @@ class Matcher:
             recorded=recorded,
             received=received,
             other_paths=tuple(difference.path for difference in found[1 : 1 + _MAX_OTHER_PATHS]),
-            ignore=suggest_ignore(found),
+            ignore=remedy.pattern,
+            ignore_paths=remedy.paths,
             past_the_end=follows_last_call and all(difference.is_appended for difference in found),
         )
+
+    def _find_remedy(self, call: RecordedCall, incoming: _IncomingRequest, found: Sequence[Difference]) -> Remedy:
+        """Return the options that would make the request match this call, after trying them. It may be empty."""
+        remedy = None if call.used else propose_remedy(found)
+        if not remedy:
+            return Remedy()
+        patterns = [remedy.pattern] if remedy.pattern else []
+        ignores = [*self.ignores, *compile_ignores(patterns, remedy.paths)]
+        retried = incoming._replace(form=normal_form(incoming.request, ignores))
+        if self._differences(call, retried, ignores):
+            return Remedy()
+        return remedy
 
     def _find_similar(self, endpoint: str) -> list[RecordedCall]:
         """Return the calls to this endpoint, or else those with the same API, HTTP method or tool."""
@@ -346,26 +256,24 @@ class Matcher:
         recorded = ", ".join(endpoints[:_MAX_LISTED_ENDPOINTS])
         return Miss(kind="nothing_like_it", path="endpoint", recorded=recorded, received=form.endpoint)
 
-    def _differences(self, call: RecordedCall, incoming: _IncomingRequest) -> list[Difference]:
-        if call.endpoint == incoming.form.endpoint:
+    def _differences(self, call: RecordedCall, incoming: _IncomingRequest, ignores: Ignores) -> list[Difference]:
+        recorded = normal_form(call.request, ignores)
+        if recorded.endpoint == incoming.form.endpoint:
             api = detect_api(incoming.request)
             if self._is_from_engine and api:
-                return differences_in_meaning(api, call.request, incoming.request, self._ignores)
+                return differences_in_meaning(api, call.request, incoming.request, ignores)
             if incoming.request.method == HOOK:
-                return self._compare_hooked(call, incoming).differences()
+                return HookComparison(incoming.request, incoming.form.content, call, recorded.content).differences()
 
         found = []
         if not _can_answer_for(call, incoming.upstream):
             found.append(Difference("upstream", call.exchange.upstream, incoming.upstream))
-        found += differences(call.endpoint, incoming.form.endpoint, "endpoint")
-        found += differences(self._content_of(call), incoming.form.content)
+        found += differences(recorded.endpoint, incoming.form.endpoint, "endpoint")
+        found += differences(recorded.content, incoming.form.content)
         return found
 
-    def _compare_hooked(self, call: RecordedCall, incoming: _IncomingRequest) -> HookComparison:
-        return HookComparison(incoming.request, incoming.form.content, call, self._content_of(call))
-
     def _content_of(self, call: RecordedCall) -> object:
-        return normal_form(call.request, self._ignores).content
+        return normal_form(call.request, self.ignores).content
 
 
 def _unused(calls: Iterable[RecordedCall]) -> list[RecordedCall]:

@@ -1,20 +1,20 @@
 """Explains a miss, which is a request that the tape cannot answer.
 
 The explanation goes to the terminal, and into the error that the agent's SDK raises. It shows where the request
-differs from the nearest recorded one, and suggests an `--ignore` if only a time or an id changed.
+differs from the nearest recorded one, and what to ignore if only times, ids or numbers changed.
 """
 
 import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct
 
 from playhead.replay.advice import Caller
-from playhead.replay.matching.normal_form import BLANK, blank_ignored
+from playhead.replay.matching.json_paths import child_path
 from playhead.schemas.marks import REDACTED
 
 _MAX_CHANGED_LINES = 12
@@ -23,7 +23,6 @@ _MAX_EXCERPT_LENGTH = 600
 _EXCERPT_CONTEXT = 120
 
 _HISTORY_ITEM_PATH = re.compile(r"(?:messages|input|contents)\[\d+\]")
-_PLAIN_KEY = re.compile(r"[\w$-]+")
 
 
 class Miss(Struct, frozen=True, kw_only=True):
@@ -45,7 +44,10 @@ class Miss(Struct, frozen=True, kw_only=True):
     other_paths: tuple[str, ...] = ()
     """Up to 20 more paths at which the two requests differ."""
     ignore: str | None = None
-    """A pattern for `--ignore` that would make them match. Null unless only times or ids differ."""
+    """A pattern for `--ignore` that, with `ignore_paths`, makes them match. Null if none is needed, or if more than
+    times, ids and numbers differ."""
+    ignore_paths: tuple[str, ...] = ()
+    """The paths for `--ignore-path` that, with `ignore`, make them match."""
     past_the_end: bool = False
     """Whether the request only adds messages to the tape's last call."""
 
@@ -55,26 +57,41 @@ class MissHints(NamedTuple):
 
     ignore: str
     """How to ignore text, with `%s` for the pattern."""
+    ignore_paths: str
+    """How to ignore values, with `%s` for the quoted paths."""
+    path_separator: str
+    """What stands between two quoted paths."""
+    option_separator: str
+    """What stands between `ignore` and `ignore_paths`."""
     alternative: str
-    """What else the user can do, offered after `ignore`."""
+    """What else the user can do, offered after those."""
     if_intended: str
     """What to do if the agent is meant to have changed."""
 
 
 COMMAND_HINTS = MissHints(
     ignore="--ignore '%s'",
+    ignore_paths="--ignore-path %s",
+    path_separator=" --ignore-path ",
+    option_separator=" ",
     alternative="To continue live, add --live-from miss.",
     if_intended="record the tape again, or add --live-from miss to continue live",
 )
 SUITE_HINTS = MissHints(
     ignore="ignore = ['%s']",
+    ignore_paths="ignore_paths = [%s]",
+    path_separator=", ",
+    option_separator=" and ",
     alternative="To record the tape again, add --update.",
     if_intended="add --update to record the tape again",
 )
 PYTEST_HINTS = MissHints(
     ignore="ignore=[r'%s']",
-    alternative="To record the tape again, add --playhead-record.",
-    if_intended="add --playhead-record to record the tape again",
+    ignore_paths="ignore_paths=[%s]",
+    path_separator=", ",
+    option_separator=", ",
+    alternative="To record the tape again, add --playhead-update.",
+    if_intended="add --playhead-update to record the tape again",
 )
 MISS_HINTS: dict[Caller, MissHints] = {"command": COMMAND_HINTS, "suite": SUITE_HINTS, "pytest": PYTEST_HINTS}
 
@@ -110,16 +127,34 @@ def explain_miss(miss: Miss, hints: MissHints = COMMAND_HINTS) -> str:
 
 
 def _advise(miss: Miss, hints: MissHints) -> str:
+    remedy = spell_remedy(miss, hints)
+    if remedy:
+        return f"If this is expected, add {remedy}. {hints.alternative}"
+    return f"If the change is intended, {hints.if_intended}."
+
+
+def spell_remedy(miss: Miss, hints: MissHints = COMMAND_HINTS) -> str | None:
+    """Write what makes the request match, to follow the word "add". Return None if nothing should be ignored."""
     if miss.tool and miss.path.startswith("objects."):
         attribute = re.sub(r"\[\d+\]", "", miss.path.removeprefix("objects."))
-        fix = f'If this does not matter to the tool, add ignore=["{attribute}"] to its @playhead.tool.'
-    elif miss.ignore:
-        fix = f"If this is expected, add {hints.ignore % miss.ignore}."
-    elif miss.kind == "differs" and not miss.past_the_end:
-        fix = f"If this text varies between runs, add {hints.ignore % 'REGEX'}."
-    else:
-        return f"If the change is intended, {hints.if_intended}."
-    return f"{fix} {hints.alternative}"
+        return f'ignore=["{attribute}"] to its @playhead.tool'
+
+    options = []
+    if miss.ignore:
+        options.append(hints.ignore % miss.ignore)
+    if miss.ignore_paths:
+        quoted_paths = [f"'{path}'" for path in miss.ignore_paths]
+        options.append(hints.ignore_paths % hints.path_separator.join(quoted_paths))
+    return hints.option_separator.join(options) or None
+
+
+def distinct_misses(misses: Iterable[Miss]) -> list[Miss]:
+    """Leave out a client's retries: the misses that have the same first difference, or the same remedy, as another."""
+    distinct: dict[object, Miss] = {}
+    for miss in misses:
+        what_differs = spell_remedy(miss) or (miss.recorded, miss.received)
+        distinct.setdefault((miss.kind, miss.step, miss.path, what_differs), miss)
+    return list(distinct.values())
 
 
 def changed_lines(recorded: str, received: str) -> list[str]:
@@ -208,7 +243,7 @@ def differences(recorded: Any, received: Any, path: str = "") -> Iterator[Differ
     """Yield each place where two JSON values differ. A redaction marker in `recorded` matches whatever replaces it."""
     if isinstance(recorded, dict) and isinstance(received, dict):
         for key in recorded | received:
-            yield from differences(recorded.get(key, UNSET), received.get(key, UNSET), _child_path(path, key))
+            yield from differences(recorded.get(key, UNSET), received.get(key, UNSET), child_path(path, key))
     elif isinstance(recorded, list) and isinstance(received, list):
         for index, (recorded_item, received_item) in enumerate(_align_items(recorded, received)):
             yield from differences(recorded_item, received_item, f"{path}[{index}]")
@@ -219,12 +254,6 @@ def differences(recorded: Any, received: Any, path: str = "") -> Iterator[Differ
 def values_match(recorded: Any, received: Any) -> bool:
     """Return whether two JSON values have no `differences`."""
     return not any(differences(recorded, received))
-
-
-def _child_path(path: str, key: str) -> str:
-    if not _PLAIN_KEY.fullmatch(key):
-        return f"{path}[{json.dumps(key)}]"
-    return f"{path}.{key}" if path else key
 
 
 def _align_items(recorded: list[Any], received: list[Any]) -> Iterator[tuple[Any, Any]]:
@@ -268,79 +297,3 @@ def _has_words_beside_marker(text: str) -> bool:
     secret was already removed, so any words beside it are a real change.
     """
     return REDACTED in text and re.search(r"\s", text) is not None
-
-
-_CLOCK = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?"
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-_WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*"
-_VOLATILE_PATTERNS = (
-    r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",  # a UUID
-    r"\d{4}-\d\d-\d\d[T ][\d:.]+",
-    r"\d{4}-\d\d-\d\d",
-    r"\d+[/.]\d\d?[/.]\d+",
-    r"\d+年\d+月\d+日",
-    rf"(?:{_WEEKDAY},? )?(?:{_MONTH} +\d\d?|\d\d? {_MONTH})(?: {_CLOCK})?,? \d{{4}}",
-    rf"{_CLOCK}(?: ?[AP]M)?",
-    r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day",
-    r"\d{10,}(?:\.\d+)?",  # a Unix time
-    r"[0-9a-f]{8,}",
-    r"tmp\w{8}",  # a name from `tempfile`
-)
-# Group n of a match is pattern n - 1.
-_VOLATILE_VALUE = re.compile("|".join(f"({pattern})" for pattern in _VOLATILE_PATTERNS))
-_LAST_TWO_WORDS = re.compile(r"[^\s'\d\[\]]+(?: [^\s'\d\[\]]+)? ?['\"]?\Z")
-_MAX_ANCHOR_LENGTH = 24
-_MAX_SEARCHED_LENGTH = 2**20
-_MAX_SUGGESTED_PATTERNS = 6
-
-
-def suggest_ignore(found: Sequence[Difference]) -> str | None:
-    """Return one pattern that hides all these differences, or None if more than times and ids differ."""
-    if not all(_is_short_text(difference.recorded) and _is_short_text(difference.received) for difference in found):
-        return None
-    # An anchor, which is the words before a value, keeps the pattern from hiding other dates, such as a booking's.
-    return _build_ignore(found, anchored=True) or _build_ignore(found, anchored=False)
-
-
-def _is_short_text(value: Any) -> bool:
-    return isinstance(value, str) and len(value) < _MAX_SEARCHED_LENGTH
-
-
-def _build_ignore(found: Sequence[Difference], anchored: bool) -> str | None:
-    patterns: dict[str, None] = {}
-    for difference in found:
-        patterns |= dict.fromkeys(_volatile_patterns(difference.recorded, difference.received, anchored))
-    if not 0 < len(patterns) <= _MAX_SUGGESTED_PATTERNS:
-        return None
-
-    suggestion = "|".join(patterns)
-    ignores = [re.compile(suggestion)]
-    for difference in found:
-        if blank_ignored(difference.recorded, ignores) != blank_ignored(difference.received, ignores):
-            return None
-    return suggestion
-
-
-def _volatile_patterns(recorded: str, received: str, anchored: bool) -> Iterator[str]:
-    """Yield a pattern for each time or id that has another value in the received text."""
-    previous_end = 0
-    for old, new in zip(_VOLATILE_VALUE.finditer(recorded), _VOLATILE_VALUE.finditer(received), strict=False):
-        if old[0] != new[0]:
-            assert old.lastindex
-            assert new.lastindex
-            pattern = _VOLATILE_PATTERNS[max(old.lastindex, new.lastindex) - 1]
-            if anchored:
-                anchor_start = max(previous_end, old.start() - _MAX_ANCHOR_LENGTH)
-                pattern = _anchor_pattern(recorded[anchor_start : old.start()]) + pattern
-            yield pattern
-        previous_end = old.end()
-
-
-def _anchor_pattern(preceding_text: str) -> str:
-    """Return a pattern for the last words of a text, which is safe to paste into a shell between single quotes."""
-    words = _LAST_TWO_WORDS.search(preceding_text.rpartition(BLANK)[2])
-    if not words:
-        return ""
-    pattern = re.escape(words[0]).replace("\\ ", " ").replace("\\-", "-")
-    # A quote would end the shell's string, and a leading dash would be read as a flag.
-    return pattern.replace("'", ".").lstrip("-")

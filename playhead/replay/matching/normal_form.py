@@ -14,7 +14,7 @@ These do not:
 - MCP's ids and `_meta`;
 - the order of the query, credentials in it, and a multipart boundary;
 - what a client adds to identify itself, such as Claude Code's attribution block;
-- text that `--ignore` finds.
+- text that `--ignore` finds, and the values that `--ignore-path` names.
 """
 
 import hashlib
@@ -27,6 +27,8 @@ from urllib.parse import parse_qsl, unquote
 from msgspec import Struct
 
 from playhead.journal.credentials import is_secret_name
+from playhead.replay.matching.ignores import IgnoreRule, Ignores, blank_ignored
+from playhead.replay.matching.json_paths import JsonPath
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Request, get_header
@@ -34,11 +36,6 @@ from playhead.wire import mcp
 from playhead.wire.paths import streams_by_path
 from playhead.wire.providers.registry import detect_api, get_provider
 from playhead.wire.values import Json, as_dict
-
-Ignores = Sequence[re.Pattern[str]]
-"""The compiled patterns of `--ignore`."""
-
-BLANK = "[ignored]"
 
 _MAX_DEPTH = 200  # deeper JSON is compared as text, since walking it could overflow the stack
 _VERSION_PREFIX = re.compile(r"^(?:/v1)+(?=/)")
@@ -77,34 +74,15 @@ def normal_form(request: Request, ignores: Ignores = ()) -> NormalForm:
     return NormalForm(blank_ignored(endpoint, ignores), blank_ignored(content, ignores))
 
 
-def compile_ignores(patterns: Sequence[str]) -> list[re.Pattern[str]]:
-    """Compile the patterns of `--ignore`. Raise PlayheadError for an invalid one."""
-    compiled = []
+def compile_ignores(patterns: Sequence[str], paths: Sequence[str] = ()) -> list[IgnoreRule]:
+    """Compile the patterns of `--ignore` and the paths of `--ignore-path`. Raise PlayheadError for an invalid one."""
+    compiled = [IgnoreRule(path=JsonPath.parse(path)) for path in paths]
     for pattern in patterns:
         try:
-            compiled.append(re.compile(pattern))
+            compiled.append(IgnoreRule(re.compile(pattern)))
         except (re.error, OverflowError, RecursionError) as error:
             raise PlayheadError(f"cannot ignore '{pattern}', which is not a regular expression: {error}.") from None
     return compiled
-
-
-def blank_ignored(value: Any, ignores: Ignores) -> Any:
-    """Return a JSON value with the ignored text in every string replaced by `BLANK`, and with 1.0 written as 1."""
-    if isinstance(value, str):
-        for ignore in ignores:
-            value = ignore.sub(_blank_unless_empty, value)
-        return value
-    if isinstance(value, dict):
-        return {key: blank_ignored(item, ignores) for key, item in value.items()}
-    if isinstance(value, list):
-        return [blank_ignored(item, ignores) for item in value]
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value
-
-
-def _blank_unless_empty(match: re.Match[str]) -> str:
-    return BLANK if match[0] else ""
 
 
 def _hook_content(content: Any) -> Any:
