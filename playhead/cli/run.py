@@ -22,7 +22,7 @@ _NO_TRAFFIC = """the command made no call through Playhead. The likely causes:
   - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
   - it loads a .env file with override=True, or starts the agent without those variables (docker, sudo, ssh)
   - its client reads another variable: name that with --via VAR (Azure: --via AZURE_OPENAI_ENDPOINT)
-  - its client takes the URL from a config file, as Codex does
+  - its client takes the URL from a config file: in a script, give Codex -c openai_base_url=$OPENAI_BASE_URL
   - it answered from a cache, or ended before its first call"""
 _WEBHOOK_PENDING = "  notice the webhook has not been told yet; the next `serve` or `run` with this webhook tries again"
 

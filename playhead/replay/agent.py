@@ -58,6 +58,7 @@ from playhead.replay.usage import TapeUsage, summarize_usage
 from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.settings import Rules
+from playhead.session.coding_agents import with_proxy_arguments
 from playhead.session.environment import key_variable_names
 from playhead.session.process import task_as_variable
 from playhead.session.session import RunSession, SessionMode, SessionResult
@@ -192,7 +193,8 @@ class CommandAgent:
             session, transport = self._create_session(journal, started, cleanup)
             serving = session.serve_command(started, self.bindings.paths, environment, listener)
             environment = cleanup.enter_context(serving)
-            yield ActiveReplay(session, transport, started.command, environment, journal is not None, network)
+            command = with_proxy_arguments(started.command, environment)
+            yield ActiveReplay(session, transport, command, environment, journal is not None, network)
 
     def _build_environment(self, hides_keys: bool) -> dict[str, str]:
         """Return the command's variables, apart from those that point at the proxy or block the network."""

@@ -31,6 +31,7 @@ from playhead.proxy.asgi import json_headers
 from playhead.proxy.transports.base import BufferedResponse, PreparedCall, ResponseStream, Transport, WrappingTransport
 from playhead.schemas.exchange import Request
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
+from playhead.session.coding_agents import find_configured_urls
 from playhead.session.environment import SDKS, Redirection, find_dotenv_urls, url_in
 from playhead.wire.providers.registry import detect_api, get_provider
 
@@ -72,6 +73,8 @@ class CommandEnvironment:
         via: Collection[str],
         overridden: Collection[str],
     ) -> None:
+        # A coding agent prefers its own settings to a variable.
+        exported = {**exported, **find_configured_urls(command, folder, exported)}
         self.exported = exported
         self.dotenv = find_dotenv(command, folder)
         self.loaded: Mapping[str, str] = {**self.dotenv.values, **exported}

@@ -39,6 +39,7 @@ from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import PreparedCall, Transport
 from playhead.schemas.events import EventData, Exited, Started
 from playhead.schemas.exchange import Exchange, new_id, now
+from playhead.session.coding_agents import with_proxy_arguments
 from playhead.session.environment import point_at_proxy
 from playhead.session.terminal import block_signals, run_in_terminal
 from playhead.wire.providers.registry import get_provider
@@ -251,7 +252,8 @@ class RunSession(ProxySession):
     def run(self, started: Started, paths: Mapping[str, str], environment: Mapping[str, str]) -> SessionResult:
         """Run `started.command` in the user's terminal, with its calls going through this proxy."""
         with self.serve_command(started, paths, environment) as command_environment:
-            process = run_in_terminal(started.command, command_environment)
+            command = with_proxy_arguments(started.command, command_environment)
+            process = run_in_terminal(command, command_environment)
         return self.finish(process.exit_code, process.stderr, process.was_interrupted)
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import msgspec
 import pytest
 
 from playhead.formats.recording import Recording
@@ -109,7 +110,7 @@ def test_an_exit_code_counts_only_if_the_recording_has_one():
     ("facts", "expected", "reason"),
     [
         ({"misses": [MISS]}, "different", "messages[0].content differs"),
-        ({"misses": [MISS, MISS]}, "different", "2 misses in all"),
+        ({"misses": [MISS, MISS, msgspec.structs.replace(MISS, step=9)]}, "different", "2 misses in all"),
         ({"complaints": ["pay has lost its hook"]}, "different", "pay has lost its hook"),
         ({"refused_calls": 1}, "different", "the proxy refused 1"),
         ({"steps": []}, "different", "hard-coded base_url"),

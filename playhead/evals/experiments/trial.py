@@ -36,6 +36,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Scored, Started
 from playhead.schemas.exchange import Fault, new_id, now
 from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, Run
+from playhead.session.coding_agents import with_proxy_arguments
 from playhead.session.environment import key_variable_names
 from playhead.session.process import ProcessResult, ProcessStoppedError
 from playhead.session.session import RunSession, SessionMode, SharedListener
@@ -164,6 +165,7 @@ class TrialRunner:
         )
         try:
             with session.serve_command(started, bindings.paths, environment, self.listener) as proxied_environment:
+                command = with_proxy_arguments(command, proxied_environment, self.experiment.folder)
                 process = self.processes.run(command, proxied_environment, timeout)
         except (ProcessStoppedError, PlayheadError) as error:
             exit_code = _NOT_STARTED

@@ -231,7 +231,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
 
 def _validate(case: Case, folder: Path, place: str) -> None:
     # These three raise errors of their own.
-    compile_ignores(case.ignore)
+    compile_ignores(case.ignore, case.ignore_paths)
     mocks_from(case.mocks, folder)
     if case.python:
         load_function(case.python)

@@ -304,7 +304,7 @@ class EngineAgent:
             changes=list(client.rewriter.changes),
             unfired_mocks=client.mocks.unfired(),
             unmatched_paths=find_unmatched_paths(
-                self._options.ignore_paths, [], [*self.recorded.steps, *replayed.steps]
+                self._options.ignore_paths, [self._recording], [*self.recorded.steps, *replayed.steps]
             ),
             notes=list(client.mocks.notes.values()),
             simulation=simulation,

@@ -78,9 +78,9 @@ def propose_remedy(found: Sequence[Difference]) -> Remedy | None:
 
 def _is_incidental(difference: Difference) -> bool:
     """Return whether the difference is in a field that may vary by itself, and not in what the request says."""
-    if (
-        _ESSENTIAL_FIELD.search(difference.path) or "\\" in difference.path
-    ):  # each language reads a backslash its own way
+    if _ESSENTIAL_FIELD.search(difference.path):
+        return False
+    if "\\" in difference.path:  # each language reads a backslash in its own way
         return False
     values = (difference.recorded, difference.received)
     if any(value is UNSET for value in values):
