@@ -36,6 +36,9 @@ HEALTH = f"/{OWN_PATH_SEGMENT}/healthz"
 """The path for a load balancer's health check, which needs no token."""
 
 _RECORDED_HEADER = "x-playhead-recorded"
+NO_WEBSOCKET = "websocket_not_supported"
+"""The error code for a WebSocket upgrade."""
+
 _TOKEN_HEADER = own_headers.TOKEN.encode()
 _OWN_HEADER_PREFIX = own_headers.PREFIX.encode()
 _GUEST_HEADER = (own_headers.GUEST.encode(), b"1")
@@ -106,7 +109,7 @@ class Admission:
             await self._check_token(scope, headers.get(_TOKEN_HEADER))
         _check_capacity(scope, config)
         if b"websocket" in headers.get(b"upgrade", b"").lower():
-            raise RefusedError(426, "websocket_not_supported", "WebSockets are not relayed. Use HTTP.")
+            raise RefusedError(426, NO_WEBSOCKET, "WebSockets are not relayed. Use HTTP.")
 
         target = _parse_target(scope, headers)
         if target.upstream == OWN_PATH_SEGMENT:

@@ -184,7 +184,7 @@ def change_fields(changes: Iterable[RequestChange]) -> list[Field]:
 
 def _caveat_fields(report: ReplayReport) -> Iterator[Field]:
     for agent, labels in report.ignored_by_default.items():
-        yield "ignored", f"{agent}'s {format_list(labels)}"
+        yield "ignored", f"{agent}'s {', '.join(labels)}"
     for name in report.unfired_mocks:
         yield "unused", f"the mock of {name} never fired"
     if report.redacted_steps:

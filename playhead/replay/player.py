@@ -51,6 +51,7 @@ class Player:
         self._keep_ids = keep_ids
         self._hints = MISS_HINTS[caller]
         self._mcp = McpPlayer(matcher.calls)
+        self._refused_agents: set[str] = set()
 
     def find(self, upstream: str, request: Request) -> RecordedCall | Miss:
         """Match a decoded request. The recorded call counts as used from now on."""
@@ -72,10 +73,16 @@ class Player:
 
     def refuse(self, request: Request, miss: Miss) -> "TapeResponse":
         """Note a miss, and return the error that the client gets for it."""
-        self.misses.append(miss)
-        if recognize_coding_agent(request.headers):  # It prints the error, perhaps many times, above Playhead's report.
-            return miss_response(request, miss.kind, _SEE_THE_REPORT)
-        return miss_response(request, miss.kind, explain_miss(miss, self._hints))
+        agent = recognize_coding_agent(request.headers)
+        if not agent:
+            self.misses.append(miss)
+            return miss_response(request, miss.kind, explain_miss(miss, self._hints))
+
+        # A coding agent retries with other models and other wordings, and prints each error above Playhead's report.
+        if agent.name not in self._refused_agents:
+            self._refused_agents.add(agent.name)
+            self.misses.append(miss)
+        return miss_response(request, miss.kind, _SEE_THE_REPORT)
 
     async def play(self, call: RecordedCall, method: str, rpc: mcp.Rpc | None) -> "TapeResponse":
         """Return the recorded response. If the call got no response, raise `TruncatedError` to drop the connection."""

@@ -30,7 +30,7 @@ from playhead.journal.entries import (
 from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
 from playhead.proxy.access import Access
-from playhead.proxy.admission import LocalServer
+from playhead.proxy.admission import NO_WEBSOCKET, LocalServer
 from playhead.proxy.app import ProxyApp
 from playhead.proxy.forwarder import ResponseForwarder, start_capture
 from playhead.proxy.ingest import HandoffCallback
@@ -325,7 +325,9 @@ class RunSession(ProxySession):
         text = self.scrubber.scrub_text(text, is_error=True)[-_RECORDED_STDERR_LENGTH:]
         self.buffer.add_event(Exited(exit_code, text))
         complaints = self.app.agent_routes.restore_failures
-        return SessionResult(self.buffer.recording, exit_code, self.app.refused.total(), complaints, was_interrupted)
+        # A client such as Codex tries a WebSocket first, and then sends the same call over HTTP.
+        refused = self.app.refused.total() - self.app.refused[NO_WEBSOCKET]
+        return SessionResult(self.buffer.recording, exit_code, refused, complaints, was_interrupted)
 
 
 class RunBuffer:

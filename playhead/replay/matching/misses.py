@@ -93,7 +93,20 @@ PYTEST_HINTS = MissHints(
     alternative="To record the tape again, add --playhead-update.",
     if_intended="add --playhead-update to record the tape again",
 )
-MISS_HINTS: dict[Caller, MissHints] = {"command": COMMAND_HINTS, "suite": SUITE_HINTS, "pytest": PYTEST_HINTS}
+VITEST_HINTS = MissHints(
+    ignore="ignore: [String.raw`%s`]",
+    ignore_paths="ignorePaths: [%s]",
+    path_separator=", ",
+    option_separator=", ",
+    alternative="To record the tape again, run with PLAYHEAD_RECORD=update.",
+    if_intended="run with PLAYHEAD_RECORD=update to record the tape again",
+)
+MISS_HINTS: dict[Caller, MissHints] = {
+    "command": COMMAND_HINTS,
+    "suite": SUITE_HINTS,
+    "pytest": PYTEST_HINTS,
+    "vitest": VITEST_HINTS,
+}
 
 
 def summarize_miss(miss: Miss) -> str:

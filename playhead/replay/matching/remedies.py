@@ -158,6 +158,6 @@ def _build_pattern(changed: _ChangedValue, anchored: bool) -> str | None:
 
 
 def _escape(text: str) -> str:
-    """Return a pattern for a text, which is safe to paste between single quotes in a shell, in TOML or in Python."""
+    """Return a pattern for a text, which is safe to paste between quotes in a shell, TOML, Python or JavaScript."""
     pattern = re.escape(text).replace("\\ ", " ").replace("\\-", "-")
-    return "".join(letter if letter.isprintable() and letter != "'" else "." for letter in pattern)
+    return "".join(letter if letter.isprintable() and letter not in "'`" else "." for letter in pattern)
