@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from playhead.formats.pieces import split_body
-from playhead.formats.recording import Recording
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.ignores import Ignores, blank_ignored
 from playhead.replay.matching.misses import Difference, differences, values_match
 from playhead.replay.matching.normal_form import normal_form
-from playhead.schemas.events import Started
 from playhead.schemas.exchange import Request
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Api, MediaPart, Message, ToolCallPart, ToolResultPart
@@ -88,12 +86,6 @@ def _attribute_of(content: Json, parameter: str, attribute: str) -> Any:
 def _has_data(reported_object: Any) -> bool:
     """Return whether a hook reported more about an object than its class."""
     return not isinstance(reported_object, dict) or any(key != "__class__" for key in reported_object)
-
-
-def is_from_engine(recording: Recording) -> bool:
-    """Return whether the recording is a replay that had no command."""
-    started = Started.find_latest(recording.events)
-    return started is not None and bool(started.replay_of) and not started.command
 
 
 def differences_in_meaning(api: Api, recorded: Request, received: Request, ignores: Ignores) -> list[Difference]:

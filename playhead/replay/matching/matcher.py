@@ -15,7 +15,7 @@ from playhead.formats.recording import Recording
 from playhead.journal.credentials import ambiguous_secrets_in_url
 from playhead.journal.environment import looks_random
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
-from playhead.replay.matching.equivalence import HookComparison, differences_in_meaning, is_from_engine
+from playhead.replay.matching.equivalence import HookComparison, differences_in_meaning
 from playhead.replay.matching.ignores import Ignores, blank_ignored
 from playhead.replay.matching.misses import Difference, Miss, common_affixes, differences, values_match
 from playhead.replay.matching.normal_form import NormalForm, compile_ignores, normal_form
@@ -23,6 +23,7 @@ from playhead.replay.matching.remedies import Remedy, propose_remedy
 from playhead.replay.matching.renaming import find_unsafe_name
 from playhead.replay.matching.volatile import VolatileValues
 from playhead.schemas import headers as own_headers
+from playhead.schemas.events import Started
 from playhead.schemas.exchange import HOOK, Request, get_header
 from playhead.schemas.marks import REDACTED
 from playhead.session.environment import SDKS, VIA_PREFIX
@@ -198,7 +199,7 @@ class Matcher:
         received = incoming.request.url_checksum
         if not recorded or not received or recorded == received:
             return False
-        return blank_ignored(incoming.unscrubbed.path, self.ignores) == incoming.unscrubbed.path
+        return bool(blank_ignored(incoming.unscrubbed.path, self.ignores) == incoming.unscrubbed.path)
 
     def _explain_no_match(self, incoming: _IncomingRequest) -> Miss:
         """Describe how the request differs from the nearest recorded call."""
@@ -274,6 +275,12 @@ class Matcher:
 
     def _content_of(self, call: RecordedCall) -> object:
         return normal_form(call.request, self.ignores).content
+
+
+def is_from_engine(recording: Recording) -> bool:
+    """Return whether the recording is a replay that had no command."""
+    started = Started.find_latest(recording.events)
+    return started is not None and bool(started.replay_of) and not started.command
 
 
 def _unused(calls: Iterable[RecordedCall]) -> list[RecordedCall]:
