@@ -20,6 +20,7 @@ from playhead.cli.options import (
     ReplayFlags,
     ReportFileOption,
     RunFilterFlags,
+    SandboxOption,
     SettingsFlags,
 )
 from playhead.cli.outputs import check_outputs, write_report
@@ -59,6 +60,7 @@ def compare(
     fresh: FreshOption = False,
     jobs: JobsOption = None,
     allow_tool: AllowToolOption = None,
+    sandbox: SandboxOption = False,
     live_tool: Annotated[
         Repeated, typer.Option(metavar="NAME", help="Run this tool even where the recording could answer. Repeatable.")
     ] = None,
@@ -106,6 +108,7 @@ def compare(
         allow_unverified=allow_unverified,
         via=tuple(via or ()),
         allow_tools=tuple(allow_tool or ()),
+        sandbox=sandbox,
         live_tools=tuple(live_tool or ()),
     )
     if sources and (filters.is_given or last):

@@ -90,6 +90,14 @@ IgnorePathOption = Annotated[
 AllowToolOption = Annotated[
     Repeated, typer.Option(metavar="NAME", help="Let this tool run although it has side effects. Repeatable.")
 ]
+SandboxOption = Annotated[
+    bool,
+    typer.Option(
+        "--sandbox",
+        help="Let the command's shell and edit tools run on a throwaway layer over this folder, or over its git "
+        "repository. Needs Linux and bubblewrap.",
+    ),
+]
 BudgetOption = Annotated[
     float | None, typer.Option(metavar="USD", callback=_check_budget, help="Spend at most this many US dollars.")
 ]

@@ -21,6 +21,7 @@ from playhead.cli.options import (
     Repeated,
     ReplayFlags,
     ReportFileOption,
+    SandboxOption,
     SettingsFlags,
     SourceArgument,
 )
@@ -57,6 +58,7 @@ def replay(
         typer.Option(metavar="TAPE", help="Write the replay to this tape. It replaces SOURCE only if it passed."),
     ] = None,
     allow_tool: AllowToolOption = None,
+    sandbox: SandboxOption = False,
     live_tool: Annotated[
         Repeated,
         typer.Option(
@@ -112,6 +114,7 @@ def replay(
         live_from=_parse_live_from(live_from),
         via=tuple(via or ()),
         allow_tools=tuple(allow_tool or ()),
+        sandbox=sandbox,
         live_tools=tuple(live_tool or ()),
         allow_network=tuple(allow_network or ()),
         allow_unverified=allow_unverified,

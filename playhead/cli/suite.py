@@ -81,9 +81,13 @@ def run_suite(
 def _print_case(case: "CaseResult") -> None:
     from playhead.analysis.formatting import format_duration
     from playhead.render.junit import explain_failures
+    from playhead.render.replay_text import sandbox_fields
 
     status = case.result.upper() if case.failures else case.result
     print_result(f"{status:<7} {case.name} ({format_duration(case.seconds * 1000)})")
+    if case.replay:
+        for _, text in sandbox_fields(case.replay):
+            print_result(" " * 8 + text)
     if not case.failures:
         return
     lines = [explain_failures(case)]

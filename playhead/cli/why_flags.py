@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from playhead.cli.options import MODEL_HELP, BudgetOption, FreshOption, JobsOption, Repeated
+from playhead.cli.options import MODEL_HELP, BudgetOption, FreshOption, JobsOption, Repeated, SandboxOption
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class WhyFlags:
     allow_tool: Annotated[
         Repeated, typer.Option(metavar="NAME", help="Let this tool really run in the replays. Repeatable.")
     ] = None
+    sandbox: SandboxOption = False
     allow_network: Annotated[
         Repeated, typer.Option(metavar="HOST", help="Let the command reach this host, or any with '*'. Repeatable.")
     ] = None

@@ -47,6 +47,7 @@ class Inquiry:
             command=tuple(command),
             via=tuple(flags.via or ()),
             allow_tools=tuple(flags.allow_tool or ()),
+            sandbox=flags.sandbox,
             allow_network=tuple(flags.allow_network or ()),
             allow_unverified=flags.allow_unverified,
         )

@@ -33,6 +33,7 @@ _LABEL_WIDTH = 7
 _MAX_MISSES = 3
 _MAX_CALLS = 8
 _MAX_ANSWERS = 8
+_MAX_FILES = 12
 _MAX_LATER_DIFFERENCES = 20
 
 _CAUSE_HEADLINES: dict[CauseStatus, str] = {
@@ -65,7 +66,7 @@ def format_replay(replay: JudgedReplay, source: str) -> str:
         headline += " (simulated)"
     lines.append(f"{headline}: {report.reason}")
 
-    fields = [*_outcome_fields(report), *_live_fields(report), *_caveat_fields(report)]
+    fields = [*_outcome_fields(report), *_live_fields(report), *sandbox_fields(report), *_caveat_fields(report)]
     if report.lacks_tool_result:
         fields.append(MISSING_RESULT_HINT)
     fields += _run_fields(report, source)
@@ -180,6 +181,22 @@ def _describe_figures(figures: RunFigures) -> str:
 def change_fields(changes: Iterable[RequestChange]) -> list[Field]:
     """List what Playhead adapted or dropped in the live requests."""
     return [(change.kind, change.what) for change in changes]
+
+
+def sandbox_fields(report: ReplayReport) -> Iterator[Field]:
+    """Yield the files that the replay would have changed without its sandbox."""
+    if not report.sandbox:
+        return
+    files = report.sandbox.changed_files
+    if not files:
+        yield "sandbox", f"the replay changed no file in {report.sandbox.project}"
+        return
+    yield "sandbox", f"discarded the changes to {format_count(len(files), 'file')} in {report.sandbox.project}"
+    added_last = sorted(files, key=lambda file: file.change == "added")  # caches can add thousands
+    for file in added_last[:_MAX_FILES]:
+        yield "", f"{file.change:<8} {file.path}"
+    if len(files) > _MAX_FILES:
+        yield "", f"and {len(files) - _MAX_FILES} more, which --report lists"
 
 
 def _caveat_fields(report: ReplayReport) -> Iterator[Field]:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from playhead.analysis.conversation import Conversation, read_conversation
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
@@ -47,7 +49,9 @@ from playhead.replay.recordings import (
     read_run_as_paid,
     with_recorded_rules,
 )
+from playhead.replay.report import SandboxReport
 from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun, rests_on_simulation
+from playhead.replay.sandbox.bubblewrap import Sandbox
 from playhead.replay.sealing import ToolSeal
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
@@ -121,7 +125,16 @@ class CommandAgent:
         options.mocks.check()
         self._comparator = RunComparator(tape.steps, self._matcher.ignores, self._rules, tape.forced_tools())
         self._tools = UnrecordedTools(tape, self.bindings.unreachable_services, options.caller)
+        self._sandbox = None
+        if options.sandbox:
+            self._sandbox = Sandbox(context.environment)
+            contained = self._tools.find_shell_and_edit_tools(self._rules)
+            self._options = replace(options, allow_tools=(*options.allow_tools, *contained))
         self.warnings = self._check_tools(self._tools)
+        if self._sandbox:
+            self.warnings.append(self._sandbox.describe_limits())
+        else:
+            self.warnings += self._tools.offer_sandbox(self._rules)
         self._simulator_plan = None
         if options.simulate:
             # A simulator loads an HTTP client, which an offline replay must do without.
@@ -159,9 +172,17 @@ class CommandAgent:
 
     def replay(self, journal: Sink | None) -> CommandReplayResult:
         """Run the command once in the user's terminal. With a journal, the replay is stored as a new run."""
-        with self.start(journal) as active:
-            process = run_in_terminal(active.command, active.environment)
-        return self.collect(active, active.session.finish(process.exit_code, process.stderr, process.was_interrupted))
+        sandbox_report = None
+        if self._sandbox:
+            with self._sandbox.open_layer() as layer:
+                with self.start(journal) as active:
+                    process = run_in_terminal(layer.wrap(active.command), active.environment)
+                sandbox_report = layer.report()
+        else:
+            with self.start(journal) as active:
+                process = run_in_terminal(active.command, active.environment)
+        ended = active.session.finish(process.exit_code, process.stderr, process.was_interrupted)
+        return self.collect(active, ended, sandbox_report)
 
     @contextlib.contextmanager
     def start(
@@ -260,7 +281,9 @@ class CommandAgent:
             transport.seal.hooks = session.hook_names
         return session, transport
 
-    def collect(self, active: ActiveReplay, ended: SessionResult) -> CommandReplayResult:
+    def collect(
+        self, active: ActiveReplay, ended: SessionResult, sandbox: SandboxReport | None = None
+    ) -> CommandReplayResult:
         """Gather the facts of a replay whose command has ended."""
         transport = active.transport
         player = transport.player
@@ -296,6 +319,7 @@ class CommandAgent:
             complaints=[*transport.complaints, *ended.complaints],
             refused_calls=ended.refused,
             blocked_hosts=active.blocked_hosts(),
+            sandbox=sandbox,
             fork=fork,
         )
 

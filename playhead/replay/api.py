@@ -151,6 +151,7 @@ class Tape(RunView):
         live_tools: Sequence[str] = (),
         allow_network: bool | Sequence[str] = False,
         allow_unverified: bool = False,
+        sandbox: bool = False,
         via: Sequence[str] = (),
         save: _PathLike | None = None,
         config: _PathLike | None = None,
@@ -181,6 +182,7 @@ class Tape(RunView):
         - `live_tools`: tools that run once the replay is live, even where the tape could answer.
         - `allow_network`: hosts that an offline replay may reach, or `True` for any.
         - `allow_unverified`: whether steps that cannot be verified count as the same.
+        - `sandbox`: whether to run the command on a throwaway layer over its project, which needs bubblewrap.
         - `via`: variables to point at services on the tape, each as `VAR=NAME`.
         - `save`: a file to write the replay to, as a tape. It replaces this tape only if the replay passed.
         - `config`: a settings file to use in place of `playhead.toml`.
@@ -211,6 +213,7 @@ class Tape(RunView):
             live_tools=as_tuple(live_tools),
             allow_network=allowed_hosts(allow_network),
             allow_unverified=allow_unverified,
+            sandbox=sandbox,
             via=as_tuple(via),
         )
         options.check()

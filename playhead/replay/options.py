@@ -71,6 +71,8 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether the replay repeats the recording exactly up to `live_from`, whatever the mocks say, and runs no tool."""
     caller: Caller = "command"
     """What started the replay, which decides how its advice spells an option."""
+    sandbox: bool = False
+    """Whether the command runs on a throwaway layer over its project, where its shell and edit tools may run."""
     ignore_paths: tuple[str, ...] = ()
     """JSON paths, such as `input[*].meta.time`, whose values do not count when two requests are compared."""
 
@@ -151,6 +153,8 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise PlayheadError(
                 "--live-tool runs one of your agent's tools once the replay is live. Give a command and --live-from."
             )
+        if self.sandbox and not self.command:
+            raise PlayheadError("--sandbox holds your agent's command. Give a command, or drop --sandbox.")
         if self.via and not self.command:
             raise PlayheadError("--via sets a variable for your agent's command. Give a command, or drop --via.")
 

@@ -14,6 +14,7 @@ Verdict = Literal["same", "different", "inconclusive"]
 Basis = Literal["requests", "tool_calls", "text"]
 CauseStatus = Literal["reproduced", "gone", "new"]
 Origin = Literal["tape", "live", "mock", "simulator"]
+FileChange = Literal["added", "modified", "deleted"]
 
 VERDICTS: dict[Outcome, Verdict] = {
     Outcome.PASSED: "same",
@@ -82,6 +83,24 @@ class ChangedAnswer(Struct, frozen=True):
     """All that the agent said to it in the recording."""
     received: str
     """All that the agent said to it in the replay."""
+
+
+class ChangedFile(Struct, frozen=True):
+    """A file that a replay changed in its sandbox, and so would have changed in the real project."""
+
+    path: str
+    """The file's path inside the project. `.git/` stands for all changes in that folder."""
+    change: FileChange
+    """Whether it was `added`, `modified` or `deleted`."""
+
+
+class SandboxReport(Struct, frozen=True):
+    """What a replay did to the throwaway layer over its project."""
+
+    project: str
+    """The folder that was protected."""
+    changed_files: list[ChangedFile]
+    """The files that differed from the real ones when the command ended, sorted by path."""
 
 
 class RunFigures(Struct, frozen=True):
@@ -196,6 +215,8 @@ class ReplayReport(Struct, frozen=True, kw_only=True):
     """The steps that may have changed without Playhead seeing it."""
     blocked_hosts: list[str] = field(default_factory=list)
     """Each host and port that an offline replay kept the command from reaching."""
+    sandbox: SandboxReport | None = None
+    """What the command changed in its sandbox. Null without `--sandbox`."""
     misses: list[Miss] = field(default_factory=list)
     """The requests that the tape could not answer, without the client's retries of them."""
     steps: list[PlayedStep]

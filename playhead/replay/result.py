@@ -10,7 +10,7 @@ from playhead.replay.answers import Dialogues
 from playhead.replay.comparator import ConversationPair, ExecutedCall, RunComparator
 from playhead.replay.matching.misses import Miss
 from playhead.replay.options import ReplayOptions
-from playhead.replay.report import PlayedStep, Simulation
+from playhead.replay.report import PlayedStep, SandboxReport, Simulation
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.runs import Run, Step
@@ -94,6 +94,7 @@ class CommandReplayResult(_BaseReplayResult):
     refused_calls: int = 0
     """How many calls the proxy refused before they reached the tape, such as those to an unknown upstream."""
     blocked_hosts: list[str] = field(default_factory=list)
+    sandbox: SandboxReport | None = None
     fork: ForkFacts | None = None
     """None for an offline replay, and if the command made no call at all."""
 

@@ -36,8 +36,11 @@ _CODING_TOOLS = frozenset(
     | {"edit", "multiedit", "write", "notebookedit", "apply_patch", "patch", "replace", "write_file", "edit_file"}
     | {"write_to_file", "replace_in_file", "apply_diff", "search_replace", "delete_file", "file_editor"}
     | {"str_replace_editor", "str_replace_based_edit_tool", "str_replace", "create_file", "move_file"}
-    | {"run_command", "run_shell", "run_in_terminal", "insert_edit_into_file", "replace_string_in_file"}
+    | {"run_command", "run_shell", "run_in_terminal", "insert_edit_into_file", "replace_string_in_file", "exec"}
 )
+
+# A test runner is its own agent, and cannot move into a sandbox once it has started.
+_SANDBOX_OPTIONS: dict[Caller, str] = {"command": "--sandbox", "suite": "sandbox = true to the case"}
 
 _UNBOUND_WARNING = "no variable leads to %s, so the tape cannot answer for that service"
 _REDIRECT_WARNING = "the tape redirects to %s, and a client that follows the redirect leaves the tape"
@@ -149,15 +152,40 @@ class UnrecordedTools:
         """List the tools with side effects that would really run again, and that the user has not allowed."""
         return list(dict.fromkeys(tool.name for tool in self._exposed_tools if _is_forbidden(tool, rules, allowed)))
 
+    def find_shell_and_edit_tools(self, rules: Rules) -> list[str]:
+        """List the tools that would really run again, and that a sandbox makes safe.
+
+        That leaves out an MCP tool, whose server may run outside it, and a tool that has a `side_effects` setting.
+        """
+        names = dict.fromkeys(tool.name for tool in self._exposed_tools if tool.exposure is not _Exposure.HTTP_ONLY)
+        return [name for name in names if name.lower() in _CODING_TOOLS and rules.tool(name).side_effects is None]
+
+    def offer_sandbox(self, rules: Rules) -> list[str]:
+        """Return a warning if shell or edit tools are about to run in the user's real folder."""
+        names = self.find_shell_and_edit_tools(rules)
+        option = _SANDBOX_OPTIONS.get(self._caller)
+        if not names or not option:
+            return []
+        return [f"{format_list(names)} can change your real files. To keep them unchanged, add {option}"]
+
     def check_side_effects(self, rules: Rules, allowed: Collection[str]) -> None:
         """Refuse to run a tool with side effects again, unless the user has allowed it."""
         names = self.find_forbidden(rules, allowed)
-        if names:
-            raise PlayheadError(
-                f"the replay was not started: {format_list(names)} would really run again, with side effects. "
-                f"Record the run again with {self.hook} or `playhead mcp` on it, "
-                f"or add {_allow(self._caller, names)}."
-            )
+        if not names:
+            return
+        problem = f"the replay was not started: {format_list(names)} would really run again, with side effects."
+        allow = _allow(self._caller, names)
+        if offer := self._advise_sandbox(names, rules):
+            raise PlayheadError(f"{problem} {offer}. To accept the side effects, add {allow}.")
+        raise PlayheadError(f"{problem} Record the run again with {self.hook} or `playhead mcp` on it, or add {allow}.")
+
+    def _advise_sandbox(self, forbidden: Sequence[str], rules: Rules) -> str | None:
+        """Say how to run these tools in a sandbox. Returns None if that would help with none of them."""
+        option = _SANDBOX_OPTIONS.get(self._caller)
+        contained = [name for name in self.find_shell_and_edit_tools(rules) if name in forbidden]
+        if not option or not contained:
+            return None
+        return f"To run {format_list(contained)} without changing your folder, add {option}"
 
     def check_none_runs(self, allowed: Collection[str], is_answer_tool: Callable[[str], bool]) -> None:
         """Refuse a sealed replay that would run any tool again, unless the user has allowed it."""

@@ -259,6 +259,7 @@ def _judge_command(result: CommandReplayResult) -> ReplayReport:
         unverified_steps=sorted(usage.doubts),
         blocked_hosts=result.blocked_hosts,
         misses=distinct_misses(result.misses),
+        sandbox=result.sandbox,
         steps=_listed_steps(result),
     )
 

@@ -94,6 +94,8 @@ class _SharedSettings(Struct, frozen=True, kw_only=True):
     """JSON paths of values to ignore when requests are matched, like `--ignore-path`."""
     allow_tools: tuple[ShortText, ...] = ()
     """Tools that may run although they have side effects, like `--allow-tool`."""
+    sandbox: bool | None = None
+    """Whether to run the command on a throwaway layer over its project, like `--sandbox`. Each case gets its own."""
     allow_network: bool | _Text | tuple[_Text, ...] = ()
     """The hosts that an offline case may reach, or `true` for any. `false` in a case overrides the suite's hosts."""
     allow_unverified: bool | None = None
@@ -212,6 +214,7 @@ def _inherit_settings(case: Case, suite: SuiteFile) -> Case:
         ignore=(*suite.ignore, *case.ignore),
         ignore_paths=(*suite.ignore_paths, *case.ignore_paths),
         allow_tools=(*suite.allow_tools, *case.allow_tools),
+        sandbox=suite.sandbox if case.sandbox is None else case.sandbox,
         allow_network=hosts,
         allow_unverified=suite.allow_unverified if case.allow_unverified is None else case.allow_unverified,
         via=(*suite.via, *case.via),

@@ -27,6 +27,8 @@ class CaseNeeds(Struct, frozen=True):
     """The HTTP services on the tape for which it is not known which variable leads the agent to them."""
     warnings: list[str]
     """What really happens in each test, such as tools that run again."""
+    sandbox_tools: list[str] = []
+    """Those of `tools` that `sandbox = true` lets run without changing the real folder."""
 
     def describe(self) -> list[str]:
         """Say in a sentence or two each what to supply."""
@@ -37,6 +39,9 @@ class CaseNeeds(Struct, frozen=True):
                 f"If that is safe, add {spell_option('suite', 'allow_tools', self.tools)}. "
                 "Otherwise record the run again with the hook playhead.tool or `playhead mcp` on each."
             )
+        if self.sandbox_tools:
+            names = format_list(self.sandbox_tools)
+            sentences.append(f"To run {names} without changing your folder, add sandbox = true to the case instead.")
         return sentences + self.describe_services()
 
     def describe_services(self) -> list[str]:
@@ -47,7 +52,9 @@ class CaseNeeds(Struct, frozen=True):
         ]
 
 
-def find_needs(recording: Recording, config: Config, has_command: bool, allowed: Collection[str] = ()) -> CaseNeeds:
+def find_needs(
+    recording: Recording, config: Config, has_command: bool, allowed: Collection[str] = (), has_sandbox: bool = False
+) -> CaseNeeds:
     """Find what a case for this recording lacks. `allowed` are the tools that the case already allows."""
     tape = RecordedCalls(recording, ())
     rules = with_recorded_rules(config, recording).rules or Rules()
@@ -55,4 +62,9 @@ def find_needs(recording: Recording, config: Config, has_command: bool, allowed:
     if not Started.find_latest(recording.events):  # only `playhead run` records the variables
         services = list(find_service_urls(tape.all))
     tools = UnrecordedTools(tape, (), caller="suite")
-    return CaseNeeds(not has_command, tools.find_forbidden(rules, allowed), list(services), tools.warnings())
+    shell_and_edit_tools = tools.find_shell_and_edit_tools(rules)
+    if has_sandbox:
+        allowed = [*allowed, *shell_and_edit_tools]
+    forbidden = tools.find_forbidden(rules, allowed)
+    sandbox_tools = [name for name in shell_and_edit_tools if name in forbidden]
+    return CaseNeeds(not has_command, forbidden, list(services), tools.warnings(), sandbox_tools)

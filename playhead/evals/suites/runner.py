@@ -311,6 +311,7 @@ class SuiteRunner:
             ignore_paths=case.ignore_paths,
             via=case.via if case.command else (),
             allow_tools=case.allow_tools,
+            sandbox=bool(case.sandbox and case.command),
             allow_network=allowed_hosts(case.allow_network),
             allow_unverified=bool(case.allow_unverified),
             caller="suite",

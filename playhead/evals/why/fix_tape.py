@@ -133,7 +133,8 @@ class FixTest:
         return [*self.notes, *self._find_needs(bool(self.command)), how_to_run]
 
     def _find_needs(self, has_command: bool, allowed: Sequence[str] = ()) -> list[str]:
-        return find_needs(self._tape, self._config, has_command, [*allowed, *self._change.allow_tools]).describe()
+        allowed = [*allowed, *self._change.allow_tools]
+        return find_needs(self._tape, self._config, has_command, allowed, self._change.sandbox).describe()
 
     def _find_free_evaluators(self) -> list[str]:
         """Return the evaluators that the case can name, so that a tape which is recorded again must pass them too.
@@ -146,8 +147,17 @@ class FixTest:
 
     def _extras(self, evaluators: Sequence[str] = ()) -> CaseExtras:
         change = self._change
-        keys = {"ignore": change.ignore, "via": change.via, "allow_tools": change.allow_tools, "evaluators": evaluators}
-        return CaseExtras(self.notes, {name: list(values) for name, values in keys.items() if values})
+        lists = {
+            "ignore": change.ignore,
+            "ignore_paths": change.ignore_paths,
+            "via": change.via,
+            "allow_tools": change.allow_tools,
+            "evaluators": evaluators,
+        }
+        keys: dict[str, bool | list[str]] = {name: list(values) for name, values in lists.items() if values}
+        if change.sandbox:
+            keys["sandbox"] = True
+        return CaseExtras(self.notes, keys)
 
 
 def _describe_made_up_call(call: MadeUpCall) -> str:
