@@ -22,7 +22,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.session.reaper import Reaper
-from playhead.session.terminal import cannot_start_error
+from playhead.session.terminal import cannot_start_error, to_system_text
 
 MAX_VARIABLE_BYTES = 100_000
 """The system refuses to start a program with a variable or an argument that is much longer."""
@@ -111,9 +111,9 @@ def _start(
         stdin_file.seek(0)
         try:
             return subprocess.Popen(
-                [_to_system_text(argument) for argument in command],
+                [to_system_text(argument) for argument in command],
                 cwd=folder,
-                env={name: _to_system_text(value) for name, value in environment.items()},
+                env={name: to_system_text(value) for name, value in environment.items()},
                 stdin=stdin_file,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -187,21 +187,12 @@ class _OutputTail:
         return bytes(self._kept)
 
 
-def _to_system_text(text: str) -> str:
-    """Pass text as UTF-8 if the locale's encoding cannot hold it."""
-    try:
-        os.fsencode(text)
-    except UnicodeEncodeError:
-        return os.fsdecode(text.encode("utf-8", "replace"))
-    return text
-
-
 def check_command(command: Sequence[str], example: str) -> None:
     """Raise `PlayheadError` if there is no command, or if its program does not exist."""
     if not command:
         raise PlayheadError(f"name the command after --, as in: {example}")
     program = command[0]
-    if shutil.which(program):
+    if shutil.which(to_system_text(program)):
         return
     message = f"cannot run '{program}': there is no such program, or it is not executable."
     if " " in program:

@@ -59,11 +59,13 @@ def run_in_terminal(command: Sequence[str], environment: Mapping[str, str]) -> C
     Signals stay caught afterwards, so that a second Ctrl-C cannot lose the recording. If Ctrl-C ended the command, this
     process also ends by SIGINT once its work is done. A shell loop stops for that signal, but not for an exit code.
     """
+    arguments = [to_system_text(argument) for argument in command]
+    variables = {name: to_system_text(value) for name, value in environment.items()}
     with Reaper() as reaper:
         stderr = _StderrRelay()
         signals = _SignalForwarder(stderr)
         try:
-            process = subprocess.Popen(command, env={**environment, **reaper.variables}, stderr=stderr.write_end)
+            process = subprocess.Popen(arguments, env=variables | reaper.variables, stderr=stderr.write_end)
         except OSError as error:
             raise cannot_start_error(command, error) from None
         signals.attach(process)
@@ -82,6 +84,15 @@ def run_in_terminal(command: Sequence[str], environment: Mapping[str, str]) -> C
             atexit.register(_exit_by_interrupt)
         was_interrupted = was_killed or bool(signals.received & (_KEYBOARD_SIGNALS | _TERMINATION_SIGNALS))
         return CommandResult(shell_exit_code(return_code), stderr.finish(), was_interrupted)
+
+
+def to_system_text(text: str) -> str:
+    """Prepare an argument, a variable or a path. It goes out as UTF-8 if the locale's encoding cannot hold it."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode("utf-8", "replace"))
+    return text
 
 
 def cannot_start_error(command: Sequence[str], error: OSError) -> PlayheadError:

@@ -119,6 +119,22 @@ def test_a_suite_on_another_model_with_an_idle_mock_and_a_case_that_hangs(worksp
     ]
 
 
+def test_a_suite_with_other_scripts_runs_in_an_ascii_locale(workspace, upstream):
+    agent = [sys.executable, "-X", "utf8", *SMALL_AGENT[1:]]
+    workspace.record(upstream(says("你好")), *agent, "问题")
+    (workspace.folder / "trip.jsonl").rename(workspace.folder / "磁带.jsonl")
+    (workspace.folder / "目录").mkdir()
+    (workspace.folder / "检查.py").write_text("def check(replay): return True")
+    (workspace.folder / "suite.toml").write_text(
+        f"command = {json.dumps([*agent, '{input}'])}\n"
+        'case = [{ tape = "磁带.jsonl", cwd = "目录", python = "检查.py:check", text_contains = "你好" }]',
+        "utf-8",
+    )
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "1 case: 1 passed" in workspace.cli("test", "suite.toml", "--report", "report.json", **ascii_locale).stdout
+    assert json.loads((workspace.folder / "report.json").read_bytes())["cases"][0]["tape"] == "磁带.jsonl"
+
+
 def test_a_comparison_leaves_out_replays_is_stored_and_leads_to_a_diff(workspace, upstream):
     workspace.record(upstream(says("Yes")), *SMALL_AGENT, "Well?", options=["--tag", "set=a"])
     up = upstream(says("No"))

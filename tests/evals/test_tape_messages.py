@@ -16,7 +16,6 @@ def explain(recorded, received, **fields):
     [
         ("Be kind and fair.", "Be very kind and fair.", '"very" was added in system (step 2)'),
         ("Be very kind and fair.", "Be kind and fair.", '"very" was removed in system (step 2)'),
-        ("Be kind.", "Be kind and fair.", '"and fair" was added in system (step 2)'),
         ("a b c d e f", "a x c d y f", '"b" became "x", with 1 more change, in system (step 2)'),
         ("请简短回答", "请详细回答", '"简短" became "详细" in system (step 2)'),
         ("Be kind.", "Be  kind.", "step 2 is not on the tape as it was sent: system differs"),

@@ -32,6 +32,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config, Dollars, RedactSettings, Seconds, ShortText, as_tuple
 from playhead.session.process import is_valid_variable
+from playhead.session.terminal import to_system_text
 
 if TYPE_CHECKING:
     import jsonschema_rs
@@ -192,7 +193,7 @@ def load_cases(path: Path) -> list[Case]:
         if name_counts[name] > 1:
             name = f"{name} ({name_counts[name]})"
 
-        case = replace(_inherit_settings(written, suite), name=name)
+        case = replace(_with_system_paths(_inherit_settings(written, suite)), name=name)
         if isinstance(case.text_schema, str):
             case = replace(case, text_schema=_read_schema(path.parent / case.text_schema))
         if case.python:
@@ -221,6 +222,12 @@ def _inherit_settings(case: Case, suite: SuiteFile) -> Case:
         evaluators=tuple(dict.fromkeys((*suite.evaluators, *case.evaluators))),
         timeout_seconds=case.timeout_seconds or suite.timeout_seconds,
     )
+
+
+def _with_system_paths(case: Case) -> Case:
+    """Make a case's paths usable in any locale. A suite is UTF-8, even where the locale is ASCII."""
+    paths = {key: getattr(case, key) for key in ("tape", "cwd", "mocks", "python", "text_schema")}
+    return replace(case, **{key: to_system_text(path) for key, path in paths.items() if isinstance(path, str)})
 
 
 def _read_schema(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import os
 import tempfile
 import threading
 import time
@@ -320,7 +321,7 @@ class SuiteRunner:
     def _to_result(self, run: _CaseRun) -> CaseResult:
         result = CaseResult(
             name=run.case.name or "",
-            tape=run.case.tape,
+            tape=os.fsencode(run.case.tape).decode("utf-8", "replace"),
             result="updated" if run.was_updated else _STATUSES[run.score.outcome],
             failures=list(run.score.reasons),
             seconds=run.seconds,
