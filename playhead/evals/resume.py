@@ -20,9 +20,11 @@ from playhead.replay.mocks import Mock, Mocks, ProviderFault
 from playhead.replay.options import ReplayOptions
 from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
-from playhead.schemas.settings import Config, EvaluatorSettings, Price, Upstream
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, EvaluatorSettings, Price, Upstream
 
 _LineT = TypeVar("_LineT")
+
+_ALWAYS_FINGERPRINTED = ("openai", "anthropic", "gemini", "deepseek", "dashscope", "openrouter")
 
 
 def read_progress(path: Path, line_type: type[_LineT]) -> Iterator[_LineT]:
@@ -36,6 +38,16 @@ def read_progress(path: Path, line_type: type[_LineT]) -> Iterator[_LineT]:
                 yield jsontext.decode(line, line_type)
 
 
+def upstreams_to_fingerprint(config: Config) -> dict[str, Upstream]:
+    """Return the upstreams that a fingerprint covers. A newer built-in one joins only when the user has changed it."""
+    upstreams = {}
+    for name, upstream in config.upstreams.items():
+        is_unchanged = name in BUILT_IN_UPSTREAMS and upstream == Upstream(BUILT_IN_UPSTREAMS[name])
+        if name in _ALWAYS_FINGERPRINTED or not is_unchanged:
+            upstreams[name] = upstream
+    return upstreams
+
+
 def find_comparison_progress(
     folder: Path,
     options: ReplayOptions,
@@ -45,7 +57,7 @@ def find_comparison_progress(
     evaluators: Sequence[str] = (),
 ) -> Path:
     """Return a comparison's progress file. Its name is a fingerprint of what is replayed, how, and where."""
-    upstreams = {name: _upstream_fields(upstream) for name, upstream in config.upstreams.items()}
+    upstreams = {name: _upstream_fields(upstream) for name, upstream in upstreams_to_fingerprint(config).items()}
 
     def path_for(fields: Mapping[str, object]) -> Path:
         inputs = msgspec.to_builtins([fields, list(selection), list(check), upstreams, config.models])

@@ -10,11 +10,11 @@ from playhead.evals.resume import fingerprint_edits, read_progress
 from playhead.formats.tape import write_tape
 from playhead.replay.options import ReplayContext
 from playhead.replay.progress_file import append_progress
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.stories import trip
 
 # Nothing here sends a request, so the upstreams can have a fixed address that does not exist.
-UPSTREAMS = "".join(f'upstreams.{name}.url = "http://provider.invalid"\n' for name in BUILT_IN_UPSTREAMS)
+RELEASED_UPSTREAMS = ("openai", "anthropic", "gemini", "deepseek", "dashscope", "openrouter")
+UPSTREAMS = "".join(f'upstreams.{name}.url = "http://provider.invalid"\n' for name in RELEASED_UPSTREAMS)
 SETTINGS = """
 upstreams.local = { url = "http://local.invalid", api = "openai-chat", max_concurrent = 2, queue_seconds = 5 }
 models.small = { upstream = "local", name = "tiny", max_output = 99 }

@@ -20,7 +20,7 @@ from playhead.evals.evaluators.registry import create_evaluator
 from playhead.evals.experiments.file import ExperimentFile, Variant, placeholder_columns, read_experiment
 from playhead.evals.experiments.report import Measure
 from playhead.evals.experiments.tasks import Task, read_tasks
-from playhead.evals.resume import fingerprint_limits_and_prices, fingerprint_variant
+from playhead.evals.resume import fingerprint_limits_and_prices, fingerprint_variant, upstreams_to_fingerprint
 from playhead.formats.files import read_lines
 from playhead.formats.recording import Recording
 from playhead.journal.entries import Sink
@@ -203,7 +203,7 @@ class Experiment:
         """Fingerprint what may change midway, as when a broken check is fixed. The report then has a warning."""
         hosts = []
         for variant in self.variants:
-            hosts += [urlsplit(upstream.url).hostname for upstream in variant.config.upstreams.values()]
+            hosts += [urlsplit(upstream.url).hostname for upstream in upstreams_to_fingerprint(variant.config).values()]
         fingerprints = {
             "the check": short_hash(*self.file.check),
             "the timeout": str(self.file.timeout_seconds),
