@@ -111,7 +111,7 @@ class RequestReader:
         self, exchange: Exchange, body: SplitBody, run: str | None, placement: Placement | None
     ) -> tuple[PendingRequest, Prompt]:
         """Read a request. `run`, or the whole `placement`, is given when it was chosen earlier."""
-        api = detect_api(exchange.request)
+        api = _detect_api(exchange, body)
         try:
             prompt = self._parse(exchange, body, api)
             request = self._read(exchange, body, api, prompt, run, placement)
@@ -141,7 +141,7 @@ class RequestReader:
         request.
         """
         with ignore_analysis_errors(exchange.id):
-            api = detect_api(exchange.request)
+            api = _detect_api(exchange, body)
             if not api:
                 return linker.find_missing_call(
                     self._index, exchange, _read_wire_call(exchange, body, self._rules).wire
@@ -160,7 +160,7 @@ class RequestReader:
         if not stored:
             return None
         exchange, body = stored
-        api = detect_api(exchange.request)
+        api = _detect_api(exchange, body)
         return self._prompt_reader.read(api, exchange.request, body) if api else None
 
     def _parse(self, exchange: Exchange, body: SplitBody, api: Api | None) -> Prompt:
@@ -360,6 +360,17 @@ def _locate_messages(messages: Sequence[Message], prompt: Prompt) -> tuple[tuple
         if items and id(items[0]) in wanted:
             hashes[id(items[0])] = piece_hash
     return tuple((message.role, hashes[id(message)][:8].hex()) for message in messages if id(message) in hashes)
+
+
+def _detect_api(exchange: Exchange, body: SplitBody) -> Api | None:
+    """Return the API of a request that may be kept apart from its body. The body is joined only if it matters."""
+    api = detect_api(exchange.request)
+    if exchange.request.body:
+        return api
+    is_known_from_path = api == detect_api(replace(exchange.request, body=b"{}"))
+    if is_known_from_path:
+        return api
+    return detect_api(replace(exchange.request, body=body.join()))
 
 
 def _read_wire_call(exchange: Exchange, body: SplitBody, rules: Rules) -> PendingWireCall:

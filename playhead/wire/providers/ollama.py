@@ -285,7 +285,7 @@ class OllamaEmbedProvider(OllamaProvider):
 
     def matches(self, request: Request, path: str) -> bool:
         if path.endswith("/api/embeddings"):  # With `input` in place of `prompt`, this is OpenAI's API.
-            return bool(request.body) and options.may_have_fields(request.body, "model", "prompt")
+            return options.may_have_fields(request.body, "model", "prompt")
         return super().matches(request, path)
 
     def build_endpoint(self, base_path: str, original: str, model: str) -> str:
