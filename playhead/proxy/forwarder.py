@@ -46,6 +46,15 @@ def is_large(request: Request) -> bool:
     return len(request.body) > _LARGE_BODY_BYTES or get_header(request.headers, "content-encoding") is not None
 
 
+def _find_event_endings(content_type: bytes) -> tuple[bytes, ...]:
+    """Return the bytes that can end an event in a stream of this type. There are none if it is no stream of text."""
+    if b"event-stream" in content_type:
+        return b"\n\n", b"\n\r\n"
+    if b"ndjson" in content_type:
+        return (b"\n",)
+    return ()
+
+
 async def start_capture(call: PreparedCall, scrubber: Scrubber, arrived_at: float | None = None) -> Capture:
     """Journal the call's request, and return the `Capture` that will journal its response."""
     if call.api:
@@ -94,6 +103,7 @@ class ResponseForwarder:
         self._halt_fault: Fault | None = None
         self._client_left = False
         self._stream_tail: bytes | None = None  # The last bytes sent, if an event can be added to this response.
+        self._event_endings: tuple[bytes, ...] = ()
 
     @property
     def can_halt(self) -> bool:
@@ -207,7 +217,8 @@ class ResponseForwarder:
             headers = [pair for pair in headers if pair[0] != b"content-length"]
         if has_no_body or self._outgoing.request.method == "HEAD" or by_name.get(b"content-length") == b"0":
             self.capture.close()  # The client waits for nothing after the head.
-        if b"event-stream" in by_name.get(b"content-type", b"") and not is_encoded and b"content-length" not in by_name:
+        self._event_endings = _find_event_endings(by_name.get(b"content-type", b""))
+        if self._event_endings and not is_encoded and b"content-length" not in by_name:
             self._stream_tail = b""
 
         step = response.step or self.capture.id
@@ -229,8 +240,8 @@ class ResponseForwarder:
         if self._stream_tail is None or not self._api:
             return
         event = get_provider(self._api).error_event(self._error_body(400, fault))
-        if self._stream_tail and not self._stream_tail.endswith((b"\n\n", b"\n\r\n")):
-            event = b"\n\n" + event  # End the event that was cut off.
+        if self._stream_tail and not self._stream_tail.endswith(self._event_endings):
+            event = self._event_endings[0] + event  # End the event that was cut off.
         self.capture.feed(event, last=True)
         self.capture.close(fault)
         await self._send({"type": "http.response.body", "body": event, "more_body": True})

@@ -29,7 +29,7 @@ from playhead.replay.engine.engine import EngineAgent
 from playhead.replay.engine.turns import RecordedConversation, RecordedToolCall, RecordedTurn, find_conversations
 from playhead.replay.mocks import Mock, Mocks, is_subset
 from playhead.replay.options import RECORDED, LiveFrom, ReplayContext, ReplayOptions, Simulated
-from playhead.replay.swap_targets import key_variable, resolve_target, settings_with_default_keys
+from playhead.replay.swap_targets import default_key_variables, key_variable, resolve_target, settings_with_default_keys
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import EventData
 from playhead.schemas.messages import TextPart
@@ -164,7 +164,7 @@ def list_upstream_options(
         models = [f"{name}/{model}" for model in seen_models.get(name, ())]
         models += [alias for alias, model in config.models.items() if model.upstream == name]
         has_key = name in keys
-        is_provider = upstream.url == BUILT_IN_UPSTREAMS.get(name)
+        is_provider = upstream.url == BUILT_IN_UPSTREAMS.get(name) and bool(default_key_variables(name))
         is_moved_provider = has_key and name in BUILT_IN_UPSTREAMS
         if not (models or upstream.apis or is_provider or is_moved_provider):
             continue

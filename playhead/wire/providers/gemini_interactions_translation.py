@@ -1,5 +1,6 @@
 """Writes Gemini's Interactions API."""
 
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, ClassVar
@@ -145,7 +146,9 @@ class GeminiInteractionsTranslation(Translation):
         return None
 
     def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
-        """Put a thought before the calls of each turn that has none, since Gemini demands a signature there."""
+        """Put a thought before the calls of each turn that has none, since Gemini 3 demands a signature there."""
+        if re.search(r"gemini-[12]\.", model):
+            return dict(body)
         history = []
         has_signature = False
         for step in self.get_history(body):
