@@ -31,6 +31,7 @@ from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.clickhouse_server import store_url
 from support.http import JSON, PATIENCE, Upstream
 from support.manual import ROOT, WRITTEN_PAGES, Block, Example, read_blocks, write_examples
+from support.ollama_server import scripted_ollama
 from support.processes import KEY, Workspace
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,8 @@ complete = runpy.run_path(str(TUTORIAL_FILES / "model.py"))["complete"]
 
 def scripted_provider(request):
     """Serve the tutorial's model through Chat Completions and Anthropic's Messages. The model smollm2 is down."""
+    if request.path == "/api/chat":
+        return scripted_ollama(request)
     if not request.path.endswith(("/completions", "/messages")):
         return 200, JSON, {}
     if request.json["model"] == "smollm2":
