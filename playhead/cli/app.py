@@ -15,6 +15,10 @@ def main() -> None:
             from playhead.cli.mcp_shim import run_mcp_shim
 
             run_mcp_shim(name, command)
+        case ["vitest-helper"]:  # Only the npm package runs this, so `--help` does not list it.
+            from playhead.evals.suites.vitest_helper import serve_vitest
+
+            serve_vitest()
         case _:
             from playhead.cli.commands import run_command_line
 

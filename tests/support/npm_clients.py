@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 MODULES = Path(__file__).parents[1] / "clients" / "node_modules"
+NPM_OFFLINE = {"npm_config_offline": "true", "npm_config_audit": "false", "npm_config_update_notifier": "false"}
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,14 @@ class NpmClients:
     codex: Path = MODULES / ".bin" / "codex"
     tsc: Path = MODULES / ".bin" / "tsc"
     vitest: Path = MODULES / ".bin" / "vitest"
+
+    def link_into(self, folder):
+        """Gives a project the Vercel AI SDK and Vitest, and returns its node_modules."""
+        modules = folder / "node_modules"
+        modules.mkdir()
+        for name in (".bin", "ai", "@ai-sdk", "@types", "vitest", "zod"):
+            (modules / name).symlink_to(self.modules / name)
+        return modules
 
 
 def find_npm_clients():

@@ -20,7 +20,10 @@ from playhead.replay.matching.misses import (
 from playhead.replay.recordings import read_ended_run
 from playhead.schemas.settings import Config
 
-UPDATE_COMMANDS: dict[Caller, str] = {"pytest": "pytest --playhead-update"}
+UPDATE_COMMANDS: dict[Caller, str] = {
+    "pytest": "pytest --playhead-update",
+    "vitest": "PLAYHEAD_RECORD=update npx vitest run",
+}
 """The command with which each test runner records the tapes that are missing or failing."""
 
 _MAX_QUOTED_LENGTH = 40

@@ -7,20 +7,45 @@ const dgram = require("node:dgram");
 const fs = require("node:fs");
 const net = require("node:net");
 const path = require("node:path");
+const { syncBuiltinESMExports } = require("node:module");
 
 const INHERITED_VARIABLE = /^(PLAYHEAD_(OFFLINE|PRELOAD)|JAVA_TOOL_OPTIONS|(HTTPS?|ALL|NO)_PROXY)$/i;
 
-const policy = JSON.parse(process.env.PLAYHEAD_OFFLINE || "null");
+const inheritedPolicy = JSON.parse(process.env.PLAYHEAD_OFFLINE || "null");
+let policy = inheritedPolicy;
+let isInstalled = false;
+
+// Where each socket was connected to.
+const destinations = new WeakMap();
 
 const loopbackAddresses = new net.BlockList();
 loopbackAddresses.addSubnet("127.0.0.0", 8);
 loopbackAddresses.addAddress("0.0.0.0");
 loopbackAddresses.addSubnet("::", 127, "ipv6");
 
-if (policy) {
+if (policy) install();
+
+// A test runner loads this file into a process that is running already, and has a policy for each test.
+module.exports = {
+  // Puts a policy in force, or with null goes back to the one that the process started with.
+  enforce(newPolicy) {
+    policy = newPolicy ?? inheritedPolicy;
+  },
+
+  // Starts to watch connections, so that one which is open before a policy comes into force is checked too.
+  watchConnections() {
+    install();
+    guardWrites();
+  },
+};
+
+function install() {
+  if (isInstalled) return;
+  isInstalled = true;
   guardChildren();
   guardSockets();
   guardDatagrams();
+  syncBuiltinESMExports();
 }
 
 // Every HTTP client in Node.js, fetch included, ends up in Socket.connect.
@@ -30,6 +55,7 @@ function guardSockets() {
     const options = connectOptions(args);
     const isLocalSocket = options?.path || Number.isNaN(Number(options?.port));
     const error = isLocalSocket ? null : checkConnection(options.host, options.port);
+    if (!isLocalSocket) destinations.set(this, { host: options.host, port: options.port });
     if (!error) return realConnect.apply(this, args);
 
     // Fail as a refused connection does: later, through the socket's "error" event.
@@ -37,6 +63,18 @@ function guardSockets() {
     setImmediate(() => this.destroy(error));
     return this;
   };
+}
+
+function guardWrites() {
+  for (const name of ["_write", "_writev"]) {
+    const realWrite = net.Socket.prototype[name];
+    net.Socket.prototype[name] = function (...args) {
+      const destination = destinations.get(this);
+      const error = destination && checkConnection(destination.host, destination.port);
+      const callback = args.at(-1);
+      return error ? callback(error) : realWrite.apply(this, args);
+    };
+  }
 }
 
 // Socket.connect takes (options), (port, host) or, from inside Node.js, ([options, callback]).
@@ -85,6 +123,7 @@ function withGuardedEnv(argument) {
 
 // Returns the environment with the policy, the proxy settings and both preloads.
 function withGuards(env) {
+  if (!policy) return env;
   const inherited = Object.entries(process.env).filter(([name]) => INHERITED_VARIABLE.test(name));
   const result = { ...Object.fromEntries(inherited), ...env };
   prepend(result, "PYTHONPATH", __dirname, path.delimiter);
@@ -108,6 +147,7 @@ function throwIfBlocked(host, port) {
 
 // Returns null for a connection that is allowed. For any other, it notes the attempt and returns the error.
 function checkConnection(rawHost, rawPort) {
+  if (!policy) return null;
   const host = normalizeHost(rawHost);
   const port = Number(rawPort);
   if (isAllowed(host, port)) return null;

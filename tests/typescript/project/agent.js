@@ -1,0 +1,35 @@
+// A Vercel AI SDK agent with one tool. Each real run of a tool is noted in ran.log.
+import { appendFileSync } from "node:fs";
+
+import { anthropic } from "@ai-sdk/anthropic";
+import { openai } from "@ai-sdk/openai";
+import { generateText, stepCountIs, streamText, tool } from "ai";
+import * as playhead from "playhead";
+import { z } from "zod";
+
+export function noteRun(name) {
+  appendFileSync("ran.log", `${name}\n`);
+}
+
+const plainTools = {
+  get_weather: tool({
+    inputSchema: z.object({ city: z.string() }),
+    execute: async ({ city }) => {
+      noteRun("get_weather");
+      if (process.env.BROKEN) throw new RangeError(`nothing is known of ${city}`);
+      return { city, degrees: 24, at: new Date(0) };
+    },
+  }),
+};
+const tools = process.env.UNHOOKED ? plainTools : playhead.tools(plainTools);
+
+function settings(prompt) {
+  const model = process.env.CLAUDE ? anthropic("claude-haiku-4-5") : openai.chat("gpt-4o-mini");
+  const system = `You are a ${process.env.STYLE ?? "brief"} assistant.`;
+  return { model, system, prompt, tools, stopWhen: stepCountIs(5), maxRetries: 0 };
+}
+
+export async function ask(prompt) {
+  if (process.env.CLAUDE) return streamText(settings(prompt)).text;
+  return (await generateText(settings(prompt))).text;
+}

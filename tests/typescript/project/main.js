@@ -1,0 +1,3 @@
+import { ask } from "./agent.js";
+
+console.log(await ask("Is Rome warm?"));
