@@ -37,10 +37,11 @@ def request_in_other_api(request: Request, api: Api, framing: Framing) -> Reques
     `build_candidate_request` removes that key unless the request goes to the upstream that the caller named.
     """
     provider = get_provider(api)
-    own = [pair for pair in request.headers if pair[0].startswith(own_headers.PREFIX)]
-    headers: Headers = (("content-type", "application/json"), *own, *provider.default_headers)
-    if azure_key := get_header(request.headers, _AZURE_KEY_HEADER):
-        headers = with_key(headers, _AZURE_KEY_HEADER, azure_key)
+    headers: Headers = (("content-type", "application/json"), *provider.default_headers)
+    headers += tuple(pair for pair in request.headers if pair[0].startswith(own_headers.PREFIX))
+    key_headers = tuple(pair for pair in request.headers if pair[0] in (provider.key_header, _AZURE_KEY_HEADER))
+    if key_headers:
+        headers += key_headers
     elif key := find_api_key(request):
         headers = with_key(headers, provider.key_header, key)
     return Request("POST", get_translation(api).request_path(framing), headers)

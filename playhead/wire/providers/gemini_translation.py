@@ -100,6 +100,7 @@ class GeminiTranslation(Translation):
         *("cachedContent", "generationConfig.candidateCount"),
         *("generationConfig.responseModalities", "generationConfig.responseLogprobs"),
     )
+    ends_with_connection = True
     stream_writer_class = GeminiStreamWriter
     history_field = "contents"
     system_fields = ("systemInstruction", "system_instruction")

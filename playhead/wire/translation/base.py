@@ -207,6 +207,8 @@ class Translation(ABC):
 
     stream_trailer: ClassVar[bytes] = b""
     """What follows the last event of a complete stream."""
+    ends_with_connection: ClassVar[bool] = False
+    """Whether a stream may go on after an event with a finish reason, so that it must be read until it is closed."""
     stream_content_type: ClassVar[str] = "text/event-stream"
     stream_writer_class: ClassVar[type[StreamWriter]] = StreamWriter
 

@@ -65,6 +65,7 @@ class _ArrivingPart:
     opened: OutputPart | None = None
     """The part as the client was told of it. None while it waits."""
     sent_fragments: int = 0
+    """How many of the fragments the client has."""
 
     def build(self) -> OutputPart:
         text = "".join(self.fragments)
@@ -91,7 +92,13 @@ class PartSequencer:
 
     def contradicts(self, message: Message) -> bool:
         """Whether the client was sent a call that the whole response does not have."""
-        sent_calls = Counter(_identify(part.build()) for part in self._list_calls() if part.opened)
+        sent_calls: Counter[Hashable] = Counter()
+        for part in self._list_calls():
+            if not part.opened:
+                continue
+            if "".join(part.fragments[part.sent_fragments :]).strip():  # It went on after it had seemed whole.
+                return True
+            sent_calls[_identify(part.build())] += 1
         return bool(sent_calls - Counter(map(_identify, message.calls)))
 
     def finish(self, message: Message, is_wanted: Callable[[Delta], bool]) -> list[Json]:
@@ -194,6 +201,7 @@ class PartSequencer:
 
     def _write_whole(self, part: _ArrivingPart) -> Iterator[Json]:
         part.opened = self._restore(part.build())
+        part.sent_fragments = len(part.fragments)
         yield from self._writer.write_part(len(self.written), part.opened)
         self.written.append(part.opened)
 

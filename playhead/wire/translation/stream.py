@@ -17,7 +17,7 @@ from playhead.schemas.messages import ThinkingPart
 from playhead.wire.deltas import Delta
 from playhead.wire.errors import find_error_holder, infer_status, parse_error
 from playhead.wire.neutral import Finish, ModelResponse, OutgoingResponse, RequestChanges
-from playhead.wire.providers.registry import get_provider
+from playhead.wire.providers.registry import get_provider, get_translation
 from playhead.wire.responses import parse_response
 from playhead.wire.streams import JsonEvent
 from playhead.wire.translation.base import Framing
@@ -113,9 +113,7 @@ class ResponseTranslator:
         for block in self._splitter.feed(chunk):
             self._split_bytes += len(block)
             output.append(self._translate_events(self._provider.iter_events(block)))
-            pattern = self._provider.terminal_pattern
-            if pattern and pattern.search(block):
-                self.has_terminal_marker = True
+            self.has_terminal_marker = self.has_terminal_marker or self._looks_terminal(block)
         return b"".join(output)
 
     def finish(self) -> bytes:
@@ -135,6 +133,12 @@ class ResponseTranslator:
             status = 429 if response.error.kind == "rate_limited" else 502
             return output + self._fail(ResponseFailure(status, response.error))
         return output + self._write_ending(response)
+
+    def _looks_terminal(self, block: bytes) -> bool:
+        pattern = self._provider.terminal_pattern
+        if not pattern or get_translation(self._call.request.target).ends_with_connection:
+            return False
+        return bool(pattern.search(b"\n" + block))  # A pattern may look for the start of a line.
 
     def _translate_events(self, events: Iterable[JsonEvent]) -> bytes:
         output = []
