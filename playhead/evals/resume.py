@@ -91,6 +91,7 @@ def _comparison_fields(options: ReplayOptions) -> dict[str, object]:
         "via": options.via,
         "allow_unverified": options.allow_unverified,
         "allow_tools": options.allow_tools,
+        "sandbox": options.sandbox,
         "live_tools": options.live_tools,
         "live_from": options.live_from,
         "descriptions": options.descriptions,

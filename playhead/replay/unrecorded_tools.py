@@ -192,8 +192,12 @@ class UnrecordedTools:
         certain = (_Exposure.NOT_ON_TAPE, _Exposure.OTHER_NAME)
         exposed = dict.fromkeys(tool.name for tool in self._exposed_tools if tool.exposure in certain)
         names = [name for name in exposed if name not in allowed and not is_answer_tool(name)]
-        if names:
-            raise PlayheadError(f"nothing was replayed, because {describe_unguarded(names, self.hook)}.")
+        if not names:
+            return
+        message = f"nothing was replayed, because {describe_unguarded(names, self.hook)}."
+        if offer := self._advise_sandbox(names, Rules()):
+            message += f" {offer}."
+        raise PlayheadError(message)
 
     def passes_through_proxy(self, model_name: str, hooks: Collection[str]) -> bool:
         """Return whether the tape, or one of the hooks that have announced themselves, shows that a tool does so."""

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from support.coding_agents import BROKEN, TASK, CodingModel, create_project, quiet_environment
 from support.provider import in_turns, says
 
 BWRAP = shutil.which("bwrap")
@@ -51,6 +52,7 @@ class Project:
         self.workspace = workspace
         self.home = workspace.folder
         self.folder = workspace.folder = self.home / "project"
+        self.settings = (workspace.home / "playhead.toml").read_text()
         self.tape = self.home / "run.jsonl"
         script = f"""cd '{self.folder}'; echo 'a + b' >> calc.py; cat calc.py; touch same.txt
             rm -r old 'made again'; mkdir new 'made again'; echo 3 > new/é.txt; ls"""
@@ -81,10 +83,14 @@ class Project:
         return f"{program.parent}{os.pathsep}{os.environ['PATH']}"
 
 
-@pytest.fixture
-def project(workspace, upstream):
+@pytest.fixture(autouse=True)
+def needs_bubblewrap():
     if not os.environ.get("PLAYHEAD_TEST_BWRAP") and not has_bubblewrap():
         pytest.skip("bubblewrap is not installed, or may not create a namespace")
+
+
+@pytest.fixture
+def project(workspace, upstream):
     return Project(workspace, upstream)
 
 
@@ -123,6 +129,29 @@ def test_other_folders_are_read_only_and_the_network_guard_holds(project, upstre
     assert provider.seen == []
     assert not (project.home / "other" / "file").exists()
     assert (project.home / ".state").exists()
+
+
+def test_the_real_claude_code_edits_only_the_layer(workspace, upstream, npm_clients):
+    root = workspace.folder
+    workspace.folder = create_project(root / "calc")
+    file = workspace.folder / "calc.py"
+    env = quiet_environment(root / "user", workspace.nowhere)
+    env["ANTHROPIC_BASE_URL"] = upstream(CodingModel(workspace.folder)).url
+    command = [npm_clients.claude, "-p", TASK, "--allowedTools", "Bash,Edit,Read,Agent"]
+    workspace.cli("run", "--save", root / "run.jsonl", "--", *command, **env)
+    file.write_text(BROKEN)
+
+    output = workspace.cli("replay", root / "run.jsonl", "--sandbox", "--", *command, **env).stderr
+    assert "modified calc.py" in output
+    assert file.read_text() == BROKEN
+
+
+def test_allowing_a_shell_tool_offers_the_sandbox_and_a_marked_tool_stays_refused(project):
+    project.workspace.configure("[tools.bash]\nside_effects = true\n")
+    assert "add --allow-tool bash" in project.replay("--sandbox", exits=2)
+    (project.workspace.home / "playhead.toml").write_text(project.settings)
+    assert "To keep them unchanged, add --sandbox" in project.replay("--allow-tool", "bash")
+    assert project.files() != FILES
 
 
 def test_a_replay_that_cannot_be_protected_does_not_start(project):
