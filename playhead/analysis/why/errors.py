@@ -8,7 +8,8 @@ some such check passes.
 import itertools
 
 from playhead.analysis.findings.summary import is_halt, is_stop
-from playhead.analysis.shell.commands import find_commands, is_check
+from playhead.analysis.shell.commands import find_commands, find_followed_job, is_check
+from playhead.analysis.shell.results import parse_shell_results
 from playhead.schemas import jsontext
 from playhead.schemas.runs import Finding, Run, Step, steps_by_id
 
@@ -46,7 +47,7 @@ def find_deciding_error(run: Run) -> Finding | None:
     steps = steps_by_id(run.steps)
     last_progress = _find_last_progress(run)
     last_response = max((step.n for step in run.steps if step.kind == "model" and not step.error), default=0)
-    last_passed_check = max((step.n for step in run.steps if _runs_a_check(step) and not step.error), default=0)
+    failed_checks = _find_last_failed_checks(run)
     for error in list_open_errors(run):
         step = steps.get(error.step or "")
         if not step or is_halt(error) or error.kind in (*_LASTING_KINDS, "crash"):
@@ -55,18 +56,32 @@ def find_deciding_error(run: Run) -> Finding | None:
             continue
         if error.kind == "unanswered_call" and _may_only_lack_a_record(run, step):
             continue
-        if _runs_a_check(step) and step.n > last_passed_check:
+        if step.id in failed_checks:
             return error
         if not last_progress or last_progress.n <= step.n or _are_parallel(step, last_progress):
             return error
     return None
 
 
-def _runs_a_check(step: Step) -> bool:
-    """Whether a step is a shell's call that ran tests, a build or a linter."""
-    if not step.tool or step.tool.state != "returned":
-        return False
-    return any(map(is_check, find_commands(step.tool.name, step.tool.arguments)))
+def _find_last_failed_checks(run: Run) -> set[str]:
+    """Return the steps in which a test, a build or a linter failed, with none that passed afterwards."""
+    failed_steps = {finding.step for finding in run.findings if finding.kind == "tool_error"}
+    running_checks: set[str] = set()  # by job id
+    failed_checks: set[str] = set()
+    for step in run.steps:
+        tool = step.tool
+        if not tool or tool.result is None:
+            continue
+        starts_a_check = any(map(is_check, find_commands(tool.name, tool.arguments)))
+        if not starts_a_check and find_followed_job(tool.name, tool.arguments) not in running_checks:
+            continue
+        running = [result for result in parse_shell_results(tool.result) if result.exit_code is None]
+        running_checks.update(result.job for result in running if result.job)
+        if step.id in failed_steps:
+            failed_checks.add(step.id)
+        elif not running:
+            failed_checks.clear()
+    return failed_checks
 
 
 def _may_only_lack_a_record(run: Run, unanswered: Step) -> bool:

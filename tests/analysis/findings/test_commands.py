@@ -227,6 +227,16 @@ def test_why_blames_a_test_that_never_passed_and_not_a_lookup():
     assert find_deciding_error(after(*commands, ("python -m pytest", ended(0))).run()) is None
 
 
+def test_why_follows_a_test_that_outlives_its_call():
+    assert find_deciding_error(after(("pytest", ended(1)), ("pytest", running(7)), ("ls", ended(0))).run())
+    story, talk = start()
+    talk.uses("exec_command", running(7), cmd="pytest")
+    talk.uses("write_stdin", ended(1), session_id=7)
+    talk.uses("exec_command", ended(0), cmd="ls")
+    talk.says()
+    assert find_deciding_error(story.run()).message == "exec_command(pytest) failed: exit code 1"
+
+
 def test_a_recorded_shell_tool_is_read_in_the_same_way():
     story = Story()
     for command, code in (("pytest", 1), ("grep x y", 1), ("ls", 0)):
