@@ -31,7 +31,8 @@ def split_boilerplate(text: str) -> list[TextSection]:
     rest, trailing = _take_trailing_blocks(rest)
     if not leading and not trailing:
         return [TextSection(text)]
-    own = [TextSection(rest.strip())] if rest.strip() else []
+    rest = rest.strip() if leading else rest.rstrip()
+    own = [TextSection(rest)] if rest else []
     return [*leading, *own, *trailing]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from playhead.analysis.formatting import format_fan_out
+from playhead.analysis.shell.commands import find_commands
 from playhead.analysis.word_diff import DiffSpan, is_revision, word_diff
 from playhead.schemas import jsontext
 from playhead.schemas.messages import MediaPart, Message, OtherPart, Part, Tool, ToolCallPart, ToolResultPart
@@ -178,10 +179,13 @@ class Rounds:
         return Round(link.number, link.previous.id, "arguments" if step.tool else "answer", changes)
 
 
-def _round_role(step: Step) -> tuple[str, str] | None:
+def _round_role(step: Step) -> tuple[str, ...] | None:
     """Return what a step shares with its other rounds, or None if the step cannot have rounds."""
     if step.tool:
-        return None if step.retry_of else ("tool", step.tool.name)
+        if step.retry_of:
+            return None
+        # A shell's other commands are other work, and not new rounds.
+        return "tool", step.tool.name, *find_commands(step.tool.name, step.tool.arguments)
     module = step.module or step.version
     if module and step.text and not step.tool_calls and not step.error:
         return "model", module

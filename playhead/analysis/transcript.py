@@ -147,7 +147,9 @@ def build_transcript(
     for step, depth, heading in rows:
         turn = whole_turns[step.id]
         turn = replace(
-            turn, sent=clip_lines(_gather_folded(turn.sent), limit), received=clip_lines(turn.received, limit)
+            turn,
+            sent=clip_lines(_gather_folded(turn.sent), limit),
+            received=clip_lines(_gather_folded(turn.received), limit),
         )
         turn = replace(turn, step=_without_result(step), depth=depth, heading=heading)
         turns.append(replace(turn, findings=findings[step.id], gates=gates[step.id], round=rounds.get(step)))
@@ -204,7 +206,16 @@ def build_full_turn(step: Step, recording: Recording) -> Turn:
 
 
 def _tool_turn(step: Step) -> Turn:
-    return Turn(step, sent=argument_lines(step), tools=[], received=outcome_lines(step))
+    received = [folded for line in outcome_lines(step) for folded in _fold_appended_boilerplate(line)]
+    return Turn(step, sent=argument_lines(step), tools=[], received=received)
+
+
+def _fold_appended_boilerplate(result: TranscriptLine) -> list[TranscriptLine]:
+    """Split off the reminders that a client has put after a tool's result."""
+    first, *appended = _user_lines(result.text)
+    if first.folded:  # a file may begin like boilerplate
+        return [result]
+    return [replace(result, text=first.text), *appended]
 
 
 class _Baseline(NamedTuple):

@@ -98,6 +98,15 @@ def test_a_transcript_starts_with_the_task_and_folds_the_rest():
     assert as_sent == ["Be careful.", AGENTS_MD, REMINDER, REMINDER, TASK]
 
 
+def test_a_reminder_after_a_result_is_folded_too():
+    story = Story()
+    talk = story.talk(TASK, tools=["Read"])
+    talk.uses("Read", f"  return a - b\n\n{REMINDER}")
+    talk.says()
+    received = build_transcript(story.run(), story.recording()).turns[1].received
+    assert [(line.kind, line.text) for line in received] == [("result", "  return a - b"), ("injected", REMINDER)]
+
+
 @pytest.mark.parametrize(
     ("opening", "headers", "found"),
     [

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from playhead.analysis.outline import Rounds
 from playhead.analysis.reading.tool_errors import CalledTool, read_outcome
 from playhead.analysis.why.errors import find_deciding_error
 from playhead.schemas.messages import ToolResultPart
@@ -219,6 +220,13 @@ def test_the_error_path_follows_the_failed_command_alone():
     assert run.cause.class_ == "strategy"
     retries = [link.text for link in run.error_path if link.role in ("retry", "fallback")]
     assert retries == ["exec_command(pytest) failed in the same way"]
+
+
+def test_only_the_same_command_is_a_new_round():
+    run = after(("pytest", ended(1)), ("ls", ended(0)), ("pytest", ended(0))).run()
+    first, other, again = (step for step in run.steps if step.tool)
+    assert Rounds(run).get(other) is None
+    assert Rounds(run).get(again).after == first.id
 
 
 def test_why_blames_a_test_that_never_passed_and_not_a_lookup():
