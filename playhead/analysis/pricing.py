@@ -27,7 +27,7 @@ from playhead.schemas.messages import Api
 from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import OLLAMA_PORT, Price
 from playhead.wire.neutral import Billing, Finish, ModelResponse
-from playhead.wire.providers.registry import get_provider, is_embedding
+from playhead.wire.providers.registry import find_price_list, get_provider, is_embedding
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation
@@ -127,7 +127,7 @@ def call_cost(
     billing = response.billing
     tables = (exchange.prices, prices)
     sent_model = exchange.attempts[-1].model if exchange.attempts else None
-    models = tuple(filter(None, [response.model, sent_model or requested_model]))
+    models = get_provider(api).list_billed_models(response.model, sent_model or requested_model)
     if billing.charged_usd is not None and not _find_user_price(tables, models):
         return Cost(billing.charged_usd)
 
@@ -379,7 +379,8 @@ def _listings(key: PriceKey) -> Iterator[tuple[str, dict[str, Any]]]:
     sellers: list[dict[str, Any]] = [host]
     is_on_ollama = f":{OLLAMA_PORT}/" in f"{key.url}/"  # Ollama offers other providers' APIs too.
     if maker_id and not is_on_ollama:
-        sellers += [{}, {"provider_id": maker_id}]
+        named_id = next(filter(None, map(find_price_list, key.models)), None)
+        sellers += [{}, {"provider_id": named_id or maker_id}]
     for seller in sellers:
         for model in key.models:
             yield model.removeprefix("models/"), seller

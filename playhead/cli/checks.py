@@ -32,7 +32,7 @@ from playhead.recorder.telemetry.exporter import find_endpoint, find_protocol_pr
 from playhead.render.terminal import format_local_time
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, is_http_url
+from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config, is_http_url
 from playhead.session.dotenv import Dotenv, find_dotenv
 from playhead.session.environment import SDKS, url_in
 from playhead.store.connection import connect, open_server_without_database
@@ -332,9 +332,11 @@ def _check_database_can_be_created(config: Config) -> None:
 
 def check_upstreams(config: Config) -> Iterator[Check]:
     """Check that each upstream's host responds."""
-    origins = [_origin(upstream.url) for upstream in config.upstreams.values()]
+    # The built-in Bedrock has no host until a call gives it a region.
+    upstreams = {name: upstream for name, upstream in config.upstreams.items() if upstream.url != BEDROCK_IN_ANY_REGION}
+    origins = [_origin(upstream.url) for upstream in upstreams.values()]
     failures = asyncio.run(_probe_all(origins))
-    for (name, upstream), origin, failure in zip(config.upstreams.items(), origins, failures, strict=True):
+    for (name, upstream), origin, failure in zip(upstreams.items(), origins, failures, strict=True):
         is_unchanged_built_in = upstream.url == BUILT_IN_UPSTREAMS.get(name) and not upstream.api_key_env
         if not failure:
             yield Check("upstreams", "ok", f"{name} at {origin} responds")

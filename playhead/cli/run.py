@@ -57,9 +57,11 @@ def run(
     from playhead.journal.redaction import Redactor
     from playhead.journal.scrub import Scrubber
     from playhead.journal.writer import JournalWriter
+    from playhead.proxy.aws import API_KEY_VARIABLE
     from playhead.proxy.transports.stack import TransportStack
     from playhead.schemas.events import Started
     from playhead.schemas.exchange import now
+    from playhead.session.aws_variables import KEY_IN_DOTENV
     from playhead.session.dotenv import CommandEnvironment
     from playhead.session.environment import Redirection, key_variable_names
     from playhead.session.process import check_command
@@ -83,6 +85,8 @@ def run(
     scrubber = Scrubber(environment.secrets, Redactor.from_settings(config.redact))
     for variable, url in environment.dotenv_urls.items():
         print_message(f"playhead: {variable} is {scrubber.scrub_url(url)}, from {environment.dotenv.path}")
+    if API_KEY_VARIABLE in environment.dotenv.values:
+        print_warning(KEY_IN_DOTENV)
     _warn_of_unreachable_upstreams(overridden, redirection.upstream_names)
     started = Started(
         command,

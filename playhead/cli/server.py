@@ -27,6 +27,7 @@ from playhead.journal.writer import JournalWriter
 from playhead.proxy.access import MAKE_A_TOKEN, Access, is_loopback
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_url, raise_file_limit
+from playhead.proxy.transports.signing import SHARED_VARIABLE, Callers
 from playhead.proxy.transports.stack import TransportStack
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.render.terminal import print_message
@@ -92,6 +93,8 @@ def serve_until_stopped(
     if not serve_lock:
         raise PlayheadError(f"another `playhead serve` is using {home.path}. Stop it, or set another PLAYHEAD_HOME.")
 
+    if not options.access.is_for_owner:
+        os.environ[SHARED_VARIABLE] = "1"
     look_up = functools.partial(_look_up_runs, home)
     # The stack is closed last, since it sends the webhook notices that the recorder queues while it stops.
     with TransportStack(home, os.environ, dashboard_url=addresses.dashboard, look_up=look_up) as stack:
@@ -101,7 +104,7 @@ def serve_until_stopped(
         ):
             session = ProxySession(
                 stack.configure(_fit_to_file_limit(config)),
-                stack.wrap(UpstreamTransport()),
+                stack.wrap(UpstreamTransport(callers=Callers.OWNER)),
                 journal,
                 on_handoff=stack.notify_handoff,
                 access=options.access,

@@ -150,13 +150,14 @@ def _merge_routes(earlier: list[_Table], routes: list[_Table] | None, path: Path
 
 
 def _drop_keys_of_moved_upstreams(table: _Table, variable_urls: Mapping[str, str]) -> None:
-    """Remove `api_key_env` from each upstream that an environment variable points at another host, so that the
-    configured key is not sent there.
+    """Remove the credentials of each upstream that an environment variable points at another host, so that they are
+    not used there.
     """
     for name, url in variable_urls.items():
         upstream = table["upstreams"][name]
         if _origin(url) != _origin(upstream["url"]):
             upstream.pop("api_key_env", None)
+            upstream.pop("aws_profile", None)
 
 
 def _origin(url: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ its request, and the outcome as its response (see `client/call_body.py`).
 import re
 import time
 from array import array
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -90,6 +91,10 @@ class Capture:
         """Write an attempt to send the call to `url`. Writing the same `index` again replaces it."""
         url = self._scrubber.scrub_url(url)
         self._sink.append(AttemptEntry(self.id, index, self._scrubber.scrub_attempt(attempt), url, usage_added))
+
+    def learn_secrets(self, secrets: Iterable[str]) -> None:
+        """Keep out of the record the credentials that were added to the call after it was opened."""
+        self._scrubber.learn(secrets)
 
     def start(self, status: int, headers: Headers) -> None:
         """Note the response's status and headers."""

@@ -28,7 +28,8 @@ from playhead.journal.environment import find_url_password, looks_random
 from playhead.schemas.exchange import HOOK, STDIO, Headers, Request, get_header
 from playhead.schemas.jsontext import loads_or_none, replace_surrogates
 from playhead.wire.providers.registry import detect_api, get_provider
-from playhead.wire.values import as_dict, as_dicts
+from playhead.wire.sigv4 import parse_signature
+from playhead.wire.values import as_dict, as_dicts, wrap_in_list
 
 MIN_SECRET_LENGTH = 12  # A shorter value may be an ordinary word.
 KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
@@ -137,6 +138,9 @@ def secrets_in_headers(headers: Headers) -> Iterator[str]:
             yield from _long_cookie_values(value.split(";"))
         elif name == "set-cookie":  # What follows the cookie itself is its attributes.
             yield from _long_cookie_values([value.partition(";")[0]])
+        elif name == "authorization" and (signature := parse_signature(value)):
+            yield signature.access_key  # It comes first, since it tells one caller from another.
+            yield signature.value
         elif is_secret_name(name):
             scheme, _, credential = value.partition(" ")
             yield credential.strip() or value
@@ -244,7 +248,7 @@ def _secrets_in_tool_call(body: bytes) -> Iterator[str]:
 
 def _secrets_for_remote_services(body: dict[str, Any]) -> Iterator[str]:
     """Yield the credentials that a model's provider is to use on the caller's behalf."""
-    mcp_tools = [tool for tool in as_dicts(body.get("tools")) if tool.get("type") == "mcp"]
+    mcp_tools = [tool for tool in as_dicts(body.get("tools")) if tool.get("type") in ("mcp", "mcp_server")]
     for server in [*mcp_tools, *as_dicts(body.get("mcp_servers"))]:
         fields = _string_fields(server)
         yield from secrets_in_headers(fields + _string_fields(server.get("headers")))
@@ -255,6 +259,18 @@ def _secrets_for_remote_services(body: dict[str, Any]) -> Iterator[str]:
         for name, value in _string_fields(as_dict(source.get("parameters")).get("authentication")):
             if is_secret_name(name) or name == "connection_string":
                 yield value
+    for tool in as_dicts(body.get("tools")):
+        if tool.get("type") == "retrieval":  # Gemini's search through Exa or Parallel
+            yield from secrets_in_values(tool)
+    yield from _secrets_in_sandbox(as_dict(body.get("environment")))
+
+
+def _secrets_in_sandbox(environment: dict[str, Any]) -> Iterator[str]:
+    """Yield the credentials that one of Gemini's agents is given for its sandbox."""
+    yield from secrets_in_values(environment)
+    for entry in as_dicts(as_dict(environment.get("network")).get("allowlist")):
+        for headers in wrap_in_list(entry.get("transform")):
+            yield from secrets_in_headers(_string_fields(headers))
 
 
 def _secrets_in_top_level_fields(request: Request) -> Iterator[str]:

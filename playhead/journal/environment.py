@@ -11,6 +11,7 @@ _SECRET_VARIABLE = re.compile(
     r"""
     (?: (?: ^ | _ ) (?: API_?KEY | TOKEN | SECRET | ACCESS_KEY | SECRET_KEY )
       | PASSWORD
+      | ^ AWS_BEARER_TOKEN_ \w+
     ) $
     """,
     re.IGNORECASE | re.VERBOSE,

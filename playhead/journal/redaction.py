@@ -22,6 +22,7 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 from playhead.journal.redaction_presets import FRAGMENT_FIELDS, PRESETS, Rule, get_prefilter
 from playhead.schemas.marks import REDACTED
 from playhead.schemas.settings import RedactSettings, compile_pattern
+from playhead.wire import frames
 from playhead.wire.streams import is_stream
 
 _TOKEN = re.compile(
@@ -37,7 +38,7 @@ _TOKEN = re.compile(
 _IDENTIFIER_KEY = re.compile(rb'"[\w$]*"')
 
 # The keys that say which of a stream's parallel texts a fragment belongs to.
-_INDEX_KEYS = (b'"index"', b'"output_index"', b'"content_index"', b'"summary_index"')
+_INDEX_KEYS = (b'"index"', b'"output_index"', b'"content_index"', b'"summary_index"', b'"contentBlockIndex"')
 _MAX_INDEX_BYTES = 50
 _MAX_ADDRESS_LENGTH = 10
 
@@ -50,6 +51,9 @@ _USER_DATA_KEYS = (
     b'"functionResponse"',
     b'"metadata"',
     b'"variables"',
+    b'"json"',
+    b'"requestMetadata"',
+    b'"promptVariables"',
 )
 
 
@@ -193,9 +197,9 @@ _JSON_START = re.compile(
 # would break every replay.
 _OPAQUE_KEY = re.compile(
     rb"""
-    " (?: (?: call_ | tool_call_ | tool_use_ | item_ | file_ | previous_response_ | previous_message_ )? id
-        | responseId | type | role | model | jsonrpc
-        | (?: thought_? )? [sS]ignature | encrypted_content | data | b64_json
+    " (?: (?: call_ | tool_call_ | tool_use_ | item_ | file_ | previous_(?: response | message | interaction )_ )? id
+        | responseId | toolUseId | continuation_token | type | role | model | jsonrpc
+        | (?: thought_? )? [sS]ignature | encrypted_content | redactedContent | data | b64_json | bytes | images?
     ) "
     """,
     re.VERBOSE,
@@ -243,6 +247,8 @@ class Redactor:
 
     def redact_body(self, body: bytes, is_user_data: bool) -> bytes:
         """Redact a request or response. With `is_user_data`, no field belongs to a protocol, as with an HTTP tool."""
+        if frames.is_framed(body):
+            return frames.edit_as_sse(body, lambda events: self.redact_body(events, is_user_data))
         is_sse = is_stream(body)
         if not is_sse and not _JSON_START.match(body):
             return self.redact_text(body)

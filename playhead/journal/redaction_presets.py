@@ -192,11 +192,12 @@ PRESETS: dict[Preset, tuple[Rule, ...]] = {
 # The fields in which streams send a text a fragment at a time.
 FRAGMENT_FIELDS = (
     *(b"content", b"text", b"delta", b"arguments", b"partial_json", b"thinking", b"reasoning", b"reasoning_content"),
-    *(b"refusal", b"token", b"transcript", b"summary", b"stringValue"),
+    *(b"refusal", b"token", b"transcript", b"summary", b"stringValue", b"response", b"input"),
 )
 _FRAGMENT = re.compile(rb'"(%b)"\s*:\s*"((?:[^"\\]++|\\.)++)"' % b"|".join(FRAGMENT_FIELDS))
-_INDEX = re.compile(rb'index"\s*:\s*(\d+)')
-_NONZERO_INDEX = re.compile(rb'index"\s*:\s*[1-9]')
+# These match both "index" and "contentBlockIndex".
+_INDEX = re.compile(rb'ndex"\s*:\s*(\d+)')
+_NONZERO_INDEX = re.compile(rb'ndex"\s*:\s*[1-9]')
 
 # A letter, digit, "-" or "_" written as a JSON escape. No pattern could find a key with such an escape in the raw
 # bytes.

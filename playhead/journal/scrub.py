@@ -29,6 +29,7 @@ from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.runs import JUDGED_RUN_TAG
 from playhead.schemas.settings import without_userinfo
+from playhead.wire import frames
 from playhead.wire.mcp import parse_rpc
 from playhead.wire.providers.registry import detect_api
 from playhead.wire.responses import contains_error
@@ -58,7 +59,7 @@ _WORD_END = rb"(?![\w-]|\"\s*:)"  # but not the end of a JSON key
 _DELTA = re.compile(
     rb"""
     " (?P<field> content | text | delta | arguments | partial_json | thinking | reasoning | reasoning_content
-                | response ) "
+                | response | input ) "
     \s* : \s*
     " (?P<text> (?: [^"\\]++ | \\. )++ ) "
     """,
@@ -146,6 +147,8 @@ class Scrubber:
             body = self._remove_issued_tokens(body)
         if response.status >= 400:
             body = self.replace_secrets(body, is_error=True)
+        elif frames.is_framed(body):
+            body = frames.edit_as_sse(body, self._replace_secrets_in_success)
         else:
             body = self._replace_secrets_in_success(body)
         if self.redactor and not response.encoded:

@@ -163,7 +163,7 @@ def list_upstream_options(
     for name, upstream in config.upstreams.items():
         models = [f"{name}/{model}" for model in seen_models.get(name, ())]
         models += [alias for alias, model in config.models.items() if model.upstream == name]
-        has_key = name in keys
+        has_key = name in keys or upstream.aws_profile is not None
         is_provider = upstream.url == BUILT_IN_UPSTREAMS.get(name) and bool(default_key_variables(name))
         is_moved_provider = has_key and name in BUILT_IN_UPSTREAMS
         if not (models or upstream.apis or is_provider or is_moved_provider):

@@ -232,8 +232,9 @@ def fault_response(fault: ProviderFault, api: Api, request: Request, model: str 
         error = get_provider(api).error_body(fault.status, code, fault.message)
         return json_response(fault.status, error, ("retry-after-ms", "1"))
 
-    translation = get_translation(api)
-    framing = translation.detect_framing(request, as_dict(jsontext.loads_or_none(request.body)))
+    fields = as_dict(jsontext.loads_or_none(request.body))
+    translation = get_translation(api, fields)
+    framing = translation.detect_framing(request, fields)
     message = Message("assistant", (TextPart(_FAULT_PREFIX + fault.message),))
     body = translation.encode_response(OutgoingResponse(ModelResponse(new_id(), model, message), "stop"), framing)
     return TapeResponse(200, [("content-type", translation.content_type(framing))], _cut_short(body), cut_after=0.0)

@@ -16,8 +16,9 @@ from playhead.replay.options import RECORDED
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, without_userinfo
+from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config, without_userinfo
 from playhead.session.environment import SDKS
+from playhead.wire.sigv4 import bedrock_region
 
 
 class SwapTarget(NamedTuple):
@@ -82,6 +83,8 @@ def check_same_host(exchange: Exchange, name: str, config: Config) -> None:
     upstream = config.upstreams.get(name)
     if upstream is None:
         problem = f"as the upstream '{name}'"
+    elif upstream.url == BEDROCK_IN_ANY_REGION and bedrock_region(exchange.sent_to or exchange.url):
+        return
     elif upstream.url == BUILT_IN_UPSTREAMS.get(name) and _host_of(upstream.url) != recorded_host:
         problem = f"and live calls would go to {_host_of(upstream.url)}"
     else:

@@ -8,3 +8,6 @@ REDACTED = "[playhead:redacted]"
 
 PLACEHOLDER_KEY = "playhead-offline-replay"
 """Replaces a provider's API key in the environment of a replayed command."""
+
+PLACEHOLDER_AWS_KEY = "PLAYHEADREPLAY"
+"""Replaces the id of an AWS access key in the environment of a replayed command."""

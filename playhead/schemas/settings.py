@@ -57,10 +57,14 @@ FINGERPRINT_LENGTH = 16
 MAX_BODY_MB = 1024
 
 OLLAMA_PORT = 11434
+BEDROCK = "bedrock"
+BEDROCK_IN_ANY_REGION = "https://bedrock-runtime.region.amazonaws.com"
+"""Stands for Bedrock's URL until a call is sent, because each call may have its own region."""
 BUILT_IN_UPSTREAMS = {
     "openai": "https://api.openai.com/v1",
     "anthropic": "https://api.anthropic.com",
     "gemini": "https://generativelanguage.googleapis.com",
+    BEDROCK: BEDROCK_IN_ANY_REGION,
     "ollama": f"http://127.0.0.1:{OLLAMA_PORT}",
     "deepseek": "https://api.deepseek.com",
     "dashscope": "https://dashscope.aliyuncs.com/compatible-mode/v1",
@@ -69,6 +73,7 @@ BUILT_IN_UPSTREAMS = {
 _APIS_BY_URL: dict[str, tuple[Api, ...]] = {
     BUILT_IN_UPSTREAMS["openai"]: ("openai-chat", "openai-responses", "openai-embeddings"),
     BUILT_IN_UPSTREAMS["anthropic"]: ("anthropic",),
+    BUILT_IN_UPSTREAMS[BEDROCK]: ("bedrock",),
     BUILT_IN_UPSTREAMS["gemini"]: ("gemini", "gemini-interactions"),
 }
 
@@ -128,6 +133,10 @@ class Upstream(Struct, frozen=True):
     candidate, or else gets a 429."""
     queue_seconds: Seconds = 60
     """How long a call may wait in that queue before it is treated the same way."""
+    aws_profile: ShortText | None = None
+    """The AWS profile that signs each call to this Bedrock upstream, unless the call has an API key. `default` means
+    whichever credentials boto3 would find. Everyone who may call the proxy then uses that identity. If unset, Playhead
+    signs only for its own OS user, and a shared server signs nothing."""
 
     @property
     def apis(self) -> tuple[Api, ...]:

@@ -95,7 +95,7 @@ class CommandEnvironment:
 
         guessed_variables = self.dotenv_urls.keys() - set(self._via)
         from_dotenv = {redirection.upstream_names[variable] for variable in guessed_variables}
-        upstream = UpstreamTransport(LocalServer.find(home))
+        upstream = UpstreamTransport(LocalServer.find(home), self.loaded)
         return DotenvTransport(upstream, self.dotenv, self.exported, from_dotenv, self._overridden)
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, is_http_url
+from playhead.schemas.settings import BEDROCK, BUILT_IN_UPSTREAMS, Config, is_http_url
+from playhead.session.aws_variables import without_api_key
 from playhead.wire.providers.registry import complete_url, offers_makers_apis
 
 
@@ -16,17 +17,20 @@ class Sdk(NamedTuple):
     urls: tuple[str, ...]
     """The variables for the base URL: first the SDK's own, then LangChain's."""
     keys: tuple[str, ...]
+    other_urls: tuple[str, ...] = ()
+    """The variables of the provider's other clients. A URL in one of them does not apply to the SDK itself."""
 
 
 SDKS = {
     "openai": Sdk(("OPENAI_BASE_URL", "OPENAI_API_BASE"), ("OPENAI_API_KEY",)),
     "anthropic": Sdk(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL"), ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")),
     "gemini": Sdk(("GOOGLE_GEMINI_BASE_URL",), ("GEMINI_API_KEY", "GOOGLE_API_KEY")),
+    BEDROCK: Sdk(("AWS_ENDPOINT_URL_BEDROCK_RUNTIME",), ("AWS_BEARER_TOKEN_BEDROCK",), ("ANTHROPIC_BEDROCK_BASE_URL",)),
     "ollama": Sdk(("OLLAMA_HOST",), ()),
 }
 """The SDKs that Playhead redirects to its proxy by default, by the name of their upstream."""
 
-SDK_URL_VARIABLES = {variable: name for name, sdk in SDKS.items() for variable in sdk.urls}
+SDK_URL_VARIABLES = {variable: name for name, sdk in SDKS.items() for variable in (*sdk.urls, *sdk.other_urls)}
 """The upstream that each of their base URL variables is for."""
 
 VIA_PREFIX = "via-"
@@ -55,7 +59,10 @@ class Redirection:
             url = _read_url(environment, variable)
             if not url:
                 continue
-            if urls.get(sdk_upstream, url) != url:
+            usual_url = urls.get(sdk_upstream, url)
+            if variable in SDKS[sdk_upstream].other_urls:
+                usual_url = urls.get(sdk_upstream, "")
+            if usual_url != url:
                 names[variable] = _upstream_name_for(variable)
             urls[names[variable]] = url
 
@@ -148,7 +155,7 @@ def point_at_proxy(
     proxy_url: str, paths: Mapping[str, str], environment: Mapping[str, str], is_replay: bool = False
 ) -> dict[str, str]:
     """Return the environment with each variable in `paths` pointed at its path on the proxy."""
-    pointed = dict(environment)
+    pointed = without_api_key(environment)
     for variable, path in paths.items():
         pointed[variable] = f"{proxy_url}/{path}"
     pointed["PLAYHEAD_URL"] = proxy_url

@@ -197,7 +197,7 @@ class ModelResponse(Struct, frozen=True):
     @property
     def has_malformed_call(self) -> bool:
         """Whether the model ended on a tool call that the provider could not parse."""
-        return self.ending == "MALFORMED_FUNCTION_CALL"
+        return self.ending in ("MALFORMED_FUNCTION_CALL", "malformed_tool_use")
 
 
 class JsonFormat(Struct, frozen=True):

@@ -29,7 +29,7 @@ _CLAUDE_CODE_USER = re.compile(r"user_(?P<device>[^_]+)_account_(?P<account>[^_]
 PROMPT_OPTION_FIELDS = frozenset(
     {
         *("model", "conversation", "thread", "previous_response_id", "user", "safety_identifier", "metadata"),
-        *("tool_choice", "function_call", "toolConfig", "tool_config", "options"),
+        *("tool_choice", "function_call", "toolConfig", "tool_config", "inferenceConfig", "options"),
         *OUTPUT_LIMIT_FIELDS,
         *_GENERATION_CONFIG_FIELDS,
         *_STORED_SETUP_FIELDS,
@@ -92,7 +92,8 @@ def find_output_limit(options: Json) -> int | None:
     """Return the most tokens that the request lets the model write."""
     limits = map(options.get, OUTPUT_LIMIT_FIELDS)
     ollama_limit = as_dict(options.get("options")).get("num_predict")
-    return first_count(*limits, generation_config(options).get("maxOutputTokens"), ollama_limit)
+    bedrock_limit = as_dict(options.get("inferenceConfig")).get("maxTokens")
+    return first_count(*limits, generation_config(options).get("maxOutputTokens"), ollama_limit, bedrock_limit)
 
 
 def find_user_and_session(options: Json) -> tuple[str | None, str | None]:
@@ -175,6 +176,7 @@ def wants_json(options: Json) -> bool:
         options.get("output_format"),
         as_dict(options.get("text")).get("format"),
         as_dict(options.get("output_config")).get("format"),
+        as_dict(options.get("outputConfig")).get("textFormat"),
     )
     return any(as_str(as_dict(format).get("type")).startswith("json") for format in formats)
 
@@ -210,9 +212,11 @@ def _output_limit_edits(limit: int) -> dict[str, _Edit]:
         return b"%d" % limit if requested > limit else value
 
     def lower_in_config(config: bytes) -> bytes:
-        return _edit_fields(config, {"maxOutputTokens": lower, "max_output_tokens": lower, "num_predict": lower})
+        return _edit_fields(
+            config, dict.fromkeys(("maxOutputTokens", "max_output_tokens", "num_predict", "maxTokens"), lower)
+        )
 
-    config_fields = (*_GENERATION_CONFIG_FIELDS, "options")
+    config_fields = (*_GENERATION_CONFIG_FIELDS, "options", "inferenceConfig")
     return dict.fromkeys(OUTPUT_LIMIT_FIELDS, lower) | dict.fromkeys(config_fields, lower_in_config)
 
 

@@ -20,6 +20,13 @@ _STORAGE_PATH = re.compile(
     r"|vector_stores|videos|images|containers|evals|fine_tuning|realtime|cachedContents)(?:/|$)"
 )
 
+BEDROCK_CALL = re.compile(
+    r"/model/(?P<model>.{1,2048})/(?P<operation>converse(?:-stream)?|invoke(?:-with-response-stream)?)$"
+)
+"""The end of the decoded path of a call to a model on Bedrock. A model's ARN has slashes."""
+
+_BEDROCK_PROMPT = re.compile(r"/model/[\w-]+[.:].{1,2048}/(?:invoke[a-z-]*|count-tokens)$")
+_STREAM_SUFFIXES = (":streamGenerateContent", ":streamRawPredict", "/converse-stream", "/invoke-with-response-stream")
 _MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/(.+):\w+$|/deployments/([^/]+)/")
 _GOOGLE_METHOD = re.compile(r"/(?:models|tunedModels|endpoints)/.+(?::|%3[Aa])(?P<method>\w+)/?$")
 _AZURE_DEPLOYMENT = re.compile(r"(?<=/deployments/)[^/]+(?=/)")
@@ -34,7 +41,8 @@ def bare_path(request: Request) -> str:
 
 def carries_a_prompt(request: Request) -> bool:
     """Whether a call that Playhead does not parse still sends the user's text to a model's provider."""
-    return request.method == "POST" and bare_path(request).endswith(_PROMPT_SUFFIXES)
+    path = bare_path(request)
+    return request.method == "POST" and (path.endswith(_PROMPT_SUFFIXES) or bool(_BEDROCK_PROMPT.search(path)))
 
 
 def generates_output(request: Request) -> bool:
@@ -53,8 +61,8 @@ def is_vertex_raw_predict(path: str) -> bool:
 
 
 def streams_by_path(request: Request) -> bool:
-    """Whether the path asks for a stream. Gemini and Vertex AI have a separate method for that."""
-    return bare_path(request).endswith((":streamGenerateContent", ":streamRawPredict"))
+    """Whether the path asks for a stream. Gemini, Vertex AI and Bedrock have a separate method for that."""
+    return bare_path(request).endswith(_STREAM_SUFFIXES)
 
 
 def model_in_path(request: Request) -> str | None:

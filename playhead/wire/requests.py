@@ -34,7 +34,7 @@ _BYTES_PER_TOKEN = 4
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_ATTACHMENT = 500
 _REQUIREMENT_FIELDS = (
-    *("stream", "thread", "thinking", "prompt", "cachedContent", "cached_content", "container"),
+    *("stream", "thread", "thinking", "prompt", "cachedContent", "cached_content", "container", "outputConfig"),
     *("response_format", "format", "text", "output_format", "output_config", "generationConfig", "generation_config"),
 )
 _ID_FIELD = re.compile(rb'"id"\s*:\s*"([^"\\]{1,2000})"')

@@ -9,6 +9,7 @@ from typing import Any
 from playhead.client.hook import HOOKED_NAMES
 from playhead.client.inner_calls import on_import
 from playhead.evals.suites.taped_test import TapedTest
+from playhead.proxy.aws import API_KEY_VARIABLE
 from playhead.replay.offline.preload.playhead_network_guard import check_open_connections, enforce
 
 
@@ -87,6 +88,8 @@ def _set_environment(environment: Mapping[str, str]) -> Iterator[None]:
     """Set variables in this process, and afterwards restore only the variables that were changed here."""
     changed = {name: value for name, value in environment.items() if os.environ.get(name) != value}
     previous = {name: os.environ[name] for name in changed if name in os.environ}
+    if API_KEY_VARIABLE in os.environ and API_KEY_VARIABLE not in environment:  # The proxy sends it for boto3.
+        previous[API_KEY_VARIABLE] = os.environ.pop(API_KEY_VARIABLE)
     os.environ.update(changed)
     try:
         yield

@@ -8,19 +8,32 @@ import base64
 import functools
 import os
 import urllib.request
+from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
 
 import aiohttp
+from msgspec.structs import replace
 from yarl import URL
 
 from playhead.proxy import http_client
 from playhead.proxy.access import read_token
 from playhead.proxy.addressing import join_url
 from playhead.proxy.admission import LocalServer
-from playhead.proxy.asgi import RawHeaders
-from playhead.proxy.transports.base import PreparedCall, TruncatedError, UnreachableError, UpstreamRequest
+from playhead.proxy.asgi import NO_RETRY, RawHeaders, json_headers
+from playhead.proxy.aws import SigningError
+from playhead.proxy.transports.base import (
+    BufferedResponse,
+    PreparedCall,
+    ResponseStream,
+    TruncatedError,
+    UnreachableError,
+    UpstreamRequest,
+)
+from playhead.proxy.transports.signing import BedrockSigner, Callers
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import get_header
+from playhead.schemas.settings import BEDROCK_IN_ANY_REGION
+from playhead.wire.providers.registry import detect_api, get_provider
 
 _CONNECT_SECONDS = 30
 _MAX_HEADER_BYTES = 2**16
@@ -52,9 +65,20 @@ class UpstreamResponse:
 
 
 class UpstreamTransport:
-    """Sends calls over the network. `local_server` is the `serve` of the same home, if one is running."""
+    """Sends calls over the network. `local_server` is the `serve` of the same home, if one is running.
 
-    def __init__(self, local_server: LocalServer | None = None) -> None:
+    `environment` and `callers` decide which AWS credentials sign a call to Bedrock, and for whom.
+    """
+
+    def __init__(
+        self,
+        local_server: LocalServer | None = None,
+        environment: Mapping[str, str] | None = None,
+        callers: Callers = Callers.COMMAND,
+    ) -> None:
+        if environment is None:
+            environment = dict(os.environ)
+        self._signer = BedrockSigner(environment, callers)
         self._local_server = local_server
         self._session: aiohttp.ClientSession | None = None
         # aiohttp's own `trust_env` would look the proxy up in a thread, on every call.
@@ -65,10 +89,23 @@ class UpstreamTransport:
         self._team_token = read_token(os.environ)
 
     async def prepare(self, call: PreparedCall) -> PreparedCall:
-        return call
+        """Put the region that a call to Bedrock will go to on its record."""
+        if call.exchange.url != BEDROCK_IN_ANY_REGION:
+            return call
+        try:
+            url = await self._signer.find_url(call)
+        except SigningError:
+            return call  # `send` reports it, unless a route takes the call elsewhere.
+        return replace(call, exchange=replace(call.exchange, url=url))
 
-    async def send(self, call: PreparedCall) -> UpstreamResponse:
-        outgoing = call.outgoing
+    async def send(self, call: PreparedCall) -> ResponseStream:
+        try:
+            outgoing = await self._signer.finish(call)
+        except SigningError as error:
+            # As a response, it lets a route go on to its next candidate.
+            provider = get_provider(detect_api(call.request))
+            body = provider.error_body(403, "not_signed", f"nothing was sent: {error}.")
+            return BufferedResponse(403, [*json_headers(body), NO_RETRY], body)
         request = outgoing.request
         proxy = self._find_http_proxy(outgoing.url)
         if http_client.is_socks_proxy(proxy):
@@ -88,6 +125,7 @@ class UpstreamTransport:
         return UpstreamResponse(response, outgoing.usage_added)
 
     async def close(self) -> None:
+        self._signer.close()
         if self._session:
             await self._session.close()
 

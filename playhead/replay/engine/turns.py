@@ -32,7 +32,15 @@ from playhead.wire.translation.cache import HistoryCache
 from playhead.wire.values import Json, as_dict
 
 # Plain segments other than `.` and `..`, and a plain query.
-_SAFE_PATH = re.compile(r"(?:/(?!\.\.?(?:/|$))[\w.:@~+-]*)+(?:\?[\w.=&$%+:\[\]-]*)?", re.ASCII)
+_SAFE_PATH = re.compile(
+    r"""
+    (?: / (?! \.\.? (?: / | $ ) )                          # a segment that is not . or ..
+        (?: [\w.:@~+-] | %3[Aa] | (?<=\w) %2[Ff] (?=\w) )*  # a model's ARN is sent with its : and / encoded
+    )+
+    (?: \? [\w.=&$%+:\[\]-]* )?
+    """,
+    re.ASCII | re.VERBOSE,
+)
 
 
 class InconclusiveError(Exception):
@@ -64,7 +72,7 @@ class RecordedTurn:
     @property
     def translation(self) -> Translation:
         """How to write requests in this turn's API."""
-        return get_translation(self.api)
+        return get_translation(self.api, self._parse_body())
 
     @property
     def has_safe_path(self) -> bool:

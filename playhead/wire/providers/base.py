@@ -169,6 +169,8 @@ class Provider(ABC):
 
     It is None for a server that users run themselves, where a model's name says nothing about its price.
     """
+    model_pattern: ClassVar[re.Pattern[str] | None] = None
+    """The form of the maker's model names, if nobody else uses it. Its prices then apply to such a name in any API."""
     has_explicit_cache: ClassVar[bool] = False
     """Whether the provider caches only what a request marks for caching, and reports how many tokens it cached."""
     streams_usage_on_request: ClassVar[bool] = False
@@ -177,6 +179,10 @@ class Provider(ABC):
     """OpenTelemetry's `gen_ai.operation.name`."""
     otel_api_type: ClassVar[str | None] = None
     """OpenTelemetry's `openai.api.type`."""
+
+    def list_billed_models(self, reported: str | None, requested: str | None) -> tuple[str, ...]:
+        """List the names under which to look for a call's price, the most exact first."""
+        return tuple(filter(None, [reported, requested]))
 
     def omits_stream_usage(self, body: Json) -> bool:
         """Whether a request asks for a stream that will not report its usage."""

@@ -10,6 +10,7 @@ from playhead.wire.neutral import ModelResponse
 from playhead.wire.paths import bare_path
 from playhead.wire.providers import (
     anthropic,
+    bedrock,
     gemini,
     gemini_interactions,
     ollama,
@@ -27,6 +28,7 @@ PROVIDERS: dict[Api, Provider] = {
         openai_chat.OpenAIChatProvider(),
         openai_responses.OpenAIResponsesProvider(),
         anthropic.AnthropicProvider(),
+        bedrock.BedrockProvider(),
         gemini.GeminiProvider(),
         gemini_interactions.GeminiInteractionsProvider(),
         ollama.OllamaChatProvider(),
@@ -123,6 +125,14 @@ def complete_url(upstream: str, address: str) -> str:
 def offers_makers_apis(upstream: str, url: str) -> bool:
     """Whether a built-in upstream still has its maker's APIs when it is given this URL."""
     return all(get_provider(api).is_offered_at(url) for api in apis_of_upstream(upstream))
+
+
+def find_price_list(model: str) -> str | None:
+    """Return the id of the price list whose seller is the only one to name models in this way."""
+    for provider in PROVIDERS.values():
+        if provider.model_pattern and provider.model_pattern.fullmatch(model):
+            return provider.price_list_id
+    return None
 
 
 def protocol_headers() -> set[str]:

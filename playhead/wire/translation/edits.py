@@ -21,9 +21,10 @@ from playhead.wire.values import Json, as_dict, pop_path, wrap_in_list
 _PROTECTED_FIELDS = frozenset(
     {"model", "type", "role", "id", "call_id", "tool_call_id", "tool_use_id", "previous_response_id"}
     | {"data", "signature", "thoughtSignature", "thought_signature", "encrypted_content", "thinking"}
+    | {"toolUseId", "bytes", "redactedContent", "anthropic_version"}
     | {"images", "previous_interaction_id"}
 )
-_TOOL_CONTAINERS = ("function", "custom", "tools", "functionDeclarations", "function_declarations")
+_TOOL_CONTAINERS = ("toolSpec", "function", "custom", "tools", "functionDeclarations", "function_declarations")
 TEXT_CONTAINERS = ("content", "parts", "text")
 """The fields that lead from an item of the history to its texts."""
 
@@ -67,7 +68,7 @@ def with_descriptions(body: Json, descriptions: Mapping[str, str]) -> Json:
             return value | {"description": descriptions[name]}
         return _map_fields(value, _TOOL_CONTAINERS, describe)
 
-    return _map_fields(body, ("tools", "functions"), describe)
+    return _map_fields(body, ("tools", "functions", "toolConfig"), describe)
 
 
 def count_user_text(api: Api, body: Json, text: str) -> int:

@@ -44,7 +44,7 @@ from playhead.wire.translation.edits import find_authorship_marks, strip_foreign
 from playhead.wire.translation.history import json_instruction, normalize_history
 from playhead.wire.translation.memory import ThinkingMemory
 from playhead.wire.translation.writer import OutputPart
-from playhead.wire.values import Json, as_dict, as_dicts, as_str, to_text
+from playhead.wire.values import Json, as_dict, as_dicts, as_str, to_text, without_keys
 
 _TEXT_TOOL_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STOP_REASONS: dict[Finish, StopReason] = {Finish.WHOLE: "stop", Finish.TRUNCATED: "length", Finish.FILTERED: "filter"}
@@ -165,7 +165,7 @@ def parse_request(api: Api, body: Json, changes: RequestChanges) -> ModelRequest
     strict_tools = _find_strict_tools(remaining)
     items = []
     for name in translation.provider.prompt_fields:
-        items += translation.provider.parse_field(name, remaining.pop(name, None))
+        items += translation.provider.parse_field(name, remaining.get(name))
     request = ModelRequest(
         messages=tuple(item for item in items if isinstance(item, Message)),
         tools=tuple(item for item in items if isinstance(item, Tool)),
@@ -174,7 +174,7 @@ def parse_request(api: Api, body: Json, changes: RequestChanges) -> ModelRequest
         streams=remaining.pop("stream", None) is True,
     )
     request = translation.take_options(request, remaining)
-    for path, value in _iter_options(remaining):
+    for path, value in _iter_options(without_keys(remaining, *translation.provider.prompt_fields)):
         if _is_default(path, value):
             continue
         note = changes.lost if path in translation.essential_fields else changes.dropped
