@@ -83,10 +83,11 @@ CLAUDE_CODE = CodingAgent(
         VolatileValue("date", _CLAUDE_TEXTS, rf"{_IN_ENVIRONMENT}.*?\nToday's date(?: is|:) {_DATE}"),
         VolatileValue("date", _CLAUDE_TEXTS, rf"\A<system-reminder>\nToday's date is {_DATE}"),
         VolatileValue("date", _CLAUDE_TEXTS, rf"{_IN_CONTEXT}.*\n# currentDate\nToday's date is {_DATE}"),
-        VolatileValue("date", ("tools[*].description",), r"The current month is (\w+ \d{4})"),
         VolatileValue("folder", _CLAUDE_TEXTS, rf"{_IN_ENVIRONMENT}.*?[Ww]orking directory: ([^\n]+)", is_name=True),
         VolatileValue("git status", _CLAUDE_TEXTS, rf"{_IN_CONTEXT}(?>.*?\n# gitStatus\n)(.*?)\n(?:# |</system-rem)"),
-        VolatileValue("git status", _CLAUDE_SYSTEM, r"(?s)\ngitStatus: This is the git status(.*)"),
+        VolatileValue(
+            "git status", _CLAUDE_SYSTEM, r"(?s)\ngitStatus: This(.*?\nRecent commits:(?:\n[0-9a-f]{7,} [^\n]*)*)"
+        ),
         VolatileValue("OS version", _CLAUDE_TEXTS, rf"{_IN_ENVIRONMENT}.*?OS Version: ([^\n]+)"),
         VolatileValue("memory folder", _CLAUDE_SYSTEM, r"file-based memory (?:system )?at `([^`]+)/`", is_name=True),
         VolatileValue("agentId", _CLAUDE_RESULTS, r"\nagentId: (a[0-9a-f]+) \(", is_name=True),
@@ -144,7 +145,7 @@ CODEX = CodingAgent(
         ),
         VolatileValue("process ids", _CODEX_RESULTS, r',"session_id":(\d+),"original_token_count"', is_name=True),
         VolatileValue("agent ids", _CODEX_RESULTS, rf'\A\{{"agent_id":"{_UUID}"', is_name=True),
-        VolatileValue("agent ids", _CODEX_RESULTS, r'\A\{"agent_id":"[^"]+","nickname":"([^"]+)"', is_name=True),
+        VolatileValue("agent ids", _CODEX_RESULTS, r'\A\{"agent_id":"[^"]+","nickname":"([^"]+)"'),
     ),
 )
 

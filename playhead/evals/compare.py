@@ -26,8 +26,10 @@ from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.budget import BUDGET_SPENT, ReservingBudget
 from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
 from playhead.replay.engine.engine import live_config
+from playhead.replay.matching.unmatched_paths import describe_unmatched_path, find_unmatched_paths
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
 from playhead.replay.progress_file import SpendingLedger
+from playhead.replay.recordings import read_ended_run
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 
@@ -91,6 +93,8 @@ class CompareRunner:
         self._trials: dict[TrialKey, ComparisonTrial] = {}
         self._jobs: list[_Job] = []
         self._resumed = 0
+        recorded_steps = (step for each in recordings for step in read_ended_run(each, self._config).steps)
+        self._unmatched_paths = find_unmatched_paths(replay_options.ignore_paths, recordings, recorded_steps)
         for recording in recordings:
             self._prepare(recording, is_control=False)
             if options.control:
@@ -231,6 +235,8 @@ class CompareRunner:
                 self.progress.remove()
                 raise PlayheadError("the comparison has no result, because all of its runs were deleted.")
             comparison = self._build_report(ledger)
+            path_notes = map(describe_unmatched_path, self._unmatched_paths)
+            comparison = replace(comparison, notes=[*comparison.notes, *path_notes])
             unfinished = sum(trial.unfinished for trial in trials)
             if unfinished:
                 advice = _how_to_resume(unfinished, budget, self._options.invocation is not None)

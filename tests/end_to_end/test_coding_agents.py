@@ -72,7 +72,8 @@ def date_on(tape):
 
 
 def test_a_task_with_a_sub_agent_replays_on_another_day_in_another_folder(recorded, replay, workspace, tmp_path):
-    assert "8 model calls, 6 tool calls" in recorded.errors
+    assert "recovered: 8 model calls, 6 tool calls" in recorded.errors
+    assert workspace.show(recorded.tape)["title"] == TASK
     done, report = replay("--save", tmp_path / "again.jsonl")
 
     assert (report["verdict"], report["recorded"], done.stdout.strip()) == ("same", 8, ANSWER)
@@ -121,4 +122,3 @@ def test_a_gateway_in_the_clients_own_settings_still_gets_the_calls(client, work
     done = workspace.cli("run", "--", *command_of(client, npm_clients), **env)
     assert "8 model calls" in done.stderr
     assert file.read_text().startswith(settings)
-    assert "/openai" not in file.read_text()

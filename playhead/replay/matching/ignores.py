@@ -1,5 +1,6 @@
 """Rules for the text and the values that do not count when two requests or two runs are compared."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,22 +26,11 @@ class IgnoreRule:
         assert self.pattern
         return self.pattern.sub(self._blank_match, text)
 
-    def blank_at_path(self, value: Any) -> Any:
-        assert self.path
-        return self.path.replace(value, self._blank_value)
-
-    def find_at_path(self, value: Any) -> list[Any]:
-        """Return what `blank_at_path` would hide."""
-        assert self.path
-        found = self.path.find(value)
+    def find_in(self, values: list[Any]) -> list[Any]:
+        """Return what the rule hides of the values at its path."""
         if not self.pattern:
-            return found
-        return [match[self.group] for text in found if isinstance(text, str) for match in self.pattern.finditer(text)]
-
-    def _blank_value(self, value: Any) -> Any:
-        if not self.pattern:
-            return UNSET
-        return self.blank_text(value) if isinstance(value, str) else value
+            return values
+        return [match[self.group] for text in values if isinstance(text, str) for match in self.pattern.finditer(text)]
 
     def _blank_match(self, match: re.Match[str]) -> str:
         if not match[0]:
@@ -55,10 +45,22 @@ Ignores = Sequence[IgnoreRule]
 
 def blank_ignored(value: Any, ignores: Ignores) -> Any:
     """Return a JSON value without the ignored values, with `BLANK` for ignored text, and with 1.0 written as 1."""
+    rules_by_path: dict[JsonPath, list[IgnoreRule]] = {}
     for rule in ignores:
         if rule.path:
-            value = rule.blank_at_path(value)
+            rules_by_path.setdefault(rule.path, []).append(rule)
+    for path, rules in rules_by_path.items():
+        value = path.replace(value, functools.partial(_blank_at_path, rules=rules))
     return _blank_everywhere(value, [rule for rule in ignores if not rule.path])
+
+
+def _blank_at_path(value: Any, rules: Ignores) -> Any:
+    for rule in rules:
+        if not rule.pattern:
+            return UNSET
+        if isinstance(value, str):
+            value = rule.blank_text(value)
+    return value
 
 
 def _blank_everywhere(value: Any, rules: Ignores) -> Any:

@@ -42,11 +42,17 @@ _MAX_SEARCHED_LENGTH = 2**20
 _MAX_PATTERNS = 12
 _MAX_PATHS = 12
 
-# What a request says, and to whom. These fields are never proposed as a whole.
+# What a request says, to whom, and with which settings. These fields are never proposed as a whole.
 _ESSENTIAL_FIELD = re.compile(
-    r"(?:^|\.)(?:model|messages|input|contents?|parts|text|prompt|system\w*|instructions|tools|output|role|body)"
-    r"(?:\[\d+\])*\Z"
+    r"""(?:^|\.)(?:model|messages|input|contents?|parts|text|prompt|system\w*|instructions|output|role|body)
+        (?:\[\d+\])*\Z
+    | ^(?:tools|tool_choice|temperature|top_[pk]|max_\w*tokens|stream\w*|stop\w*|reasoning\w*|thinking|response_format
+        |output_config|generationConfig|inferenceConfig|options)\b""",
+    re.VERBOSE,
 )
+_SMALL_COUNT = re.compile(r"\d\d?")
+_END_OF_WORD = re.compile(r"(?:^|[^\W\d] )\Z")
+_TIME_UNIT = re.compile(r" ?(?:m?s|sec|seconds?|milliseconds?)\b")
 _INNER_INDEX = re.compile(r'\["(?:[^"\\]|\\.)*"\]|(\[\d+\])(?!\Z)')
 
 
@@ -143,7 +149,7 @@ def _find_changed_values(recorded: str, received: str) -> Iterator[_ChangedValue
 def _build_pattern(changed: _ChangedValue, anchored: bool) -> str | None:
     fitting = (each for each in _CANDIDATES if re.fullmatch(each, changed.recorded))
     pattern = next((each for each in fitting if re.fullmatch(each, changed.received)), None)
-    if not pattern:
+    if not pattern or _is_count_in_a_sentence(changed):
         return None
     if not anchored:  # on its own, a pattern for any number or word would hide far too much
         return pattern if pattern in _VOLATILE_PATTERNS else None
@@ -155,6 +161,12 @@ def _build_pattern(changed: _ChangedValue, anchored: bool) -> str | None:
     if word_after:
         return f"{pattern}(?={_escape(word_after[0])})"
     return None
+
+
+def _is_count_in_a_sentence(changed: _ChangedValue) -> bool:
+    """Return whether the change is like that from "book 2 nights" to "book 3 nights", which somebody meant."""
+    are_small = all(_SMALL_COUNT.fullmatch(number) for number in (changed.recorded, changed.received))
+    return are_small and bool(_END_OF_WORD.search(changed.before)) and not _TIME_UNIT.match(changed.after)
 
 
 def _escape(text: str) -> str:

@@ -46,10 +46,11 @@ class VolatileValues:
         if agent.name not in self._rules:
             self._rules[agent.name] = _compile_rules(agent)
         content = normal_form(request).content
-        for value, rule in self._rules[agent.name]:
-            is_listed = value.label in self.labels.get(agent.name, [])
-            if not is_listed and rule.find_at_path(content):
-                self.labels.setdefault(agent.name, []).append(value.label)
+        listed = self.labels.get(agent.name, [])
+        unlisted_rules = [each for each in self._rules[agent.name] if each.value.label not in listed]
+        for label, values in _find_values(unlisted_rules, content).items():
+            if values:
+                self.labels.setdefault(agent.name, []).append(label)
         self._add_names(content)
 
     def build_ignores(self) -> list[IgnoreRule]:
@@ -82,13 +83,20 @@ class VolatileValues:
         return new_names
 
     def _find_names(self, content: Any) -> defaultdict[str, list[str]]:
-        names: defaultdict[str, list[str]] = defaultdict(list)
-        for value, rule in self._name_rules():
-            names[value.label] += rule.find_at_path(content)
-        return names
+        name_rules = [each for rules in self._rules.values() for each in rules if each.value.is_name]
+        return _find_values(name_rules, content)
 
-    def _name_rules(self) -> Iterable[_AgentRule]:
-        return [each for rules in self._rules.values() for each in rules if each.value.is_name]
+
+def _find_values(rules: Iterable[_AgentRule], content: Any) -> defaultdict[str, list[Any]]:
+    """Return what these rules hide of a request's content, by label."""
+    values_at: dict[JsonPath, list[Any]] = {}
+    found: defaultdict[str, list[Any]] = defaultdict(list)
+    for value, rule in rules:
+        assert rule.path
+        if rule.path not in values_at:
+            values_at[rule.path] = rule.path.find(content)
+        found[value.label] += rule.find_in(values_at[rule.path])
+    return found
 
 
 def _compile_rules(agent: CodingAgent) -> list[_AgentRule]:

@@ -27,7 +27,7 @@ def miss_of(recorded, received, patterns=(), paths=()):
     return None if isinstance(found, RecordedCall) else found
 
 
-def stamped(time, text="Hello", **more):
+def stamped(time, text="Book 2 nights", **more):
     return question(**more) | {"messages": [{"role": "user", "content": text, "meta": {"time": time}}] * 2}
 
 
@@ -103,9 +103,11 @@ def test_a_pasted_remedy_works_for_this_run_and_the_next_and_hides_no_real_chang
         stamped(2, "Bye"),
         stamped(1, model="gpt-5"),
         stamped(1, tools=[]),
+        stamped(1, temperature=0.5),
+        stamped(1, "Book 3 nights"),
         stamped(1) | {"messages": stamped(1)["messages"][:1]},
     ],
-    ids=["words", "model", "tools", "history"],
+    ids=["words", "model", "tools", "parameter", "count", "history"],
 )
 def test_a_real_change_gets_no_advice_to_ignore_it(received):
     explanation = explain_miss(miss_of(stamped(1), received))
@@ -114,7 +116,7 @@ def test_a_real_change_gets_no_advice_to_ignore_it(received):
 
 
 def test_each_caller_gets_the_remedy_in_its_own_syntax():
-    miss = miss_of(stamped(1, "Try 1", seed=1), stamped(2, "Try 2", seed=2))
+    miss = miss_of(stamped(1, "pid=1", seed=1), stamped(2, "pid=2", seed=2))
     paths = "['messages[*].meta.time', 'seed']"
     assert spell_remedy(miss, MISS_HINTS["suite"]) == f"ignore = ['{miss.ignore}'] and ignore_paths = {paths}"
     assert spell_remedy(miss, MISS_HINTS["pytest"]) == f"ignore=[r'{miss.ignore}'], ignore_paths={paths}"
