@@ -8,7 +8,7 @@ import pytest
 
 from playhead.analysis.runs import read_run
 from playhead.schemas.settings import Config
-from support.builders import CHAT, START
+from support.builders import CHAT, START, exchange, recording_of
 from support.http import JSON, fetch
 from support.interactions_server import (
     MODEL,
@@ -18,7 +18,7 @@ from support.interactions_server import (
     interactions_agent,
     scripted_interactions,
 )
-from support.ollama_server import ANSWER, TASK, ollama_agent, scripted_ollama
+from support.ollama_server import ANSWER, NDJSON, TASK, chat_stream, ollama_agent, scripted_ollama
 from support.provider import question, says
 
 pytestmark = pytest.mark.slow
@@ -149,3 +149,26 @@ def test_a_background_interaction_replays_with_its_polls(bench):
     with bench.agent(recorded.recording) as replayed:
         assert agent(replayed) == ANSWER
     assert replayed.report.verdict == "same"
+
+
+def test_results_without_ids_or_names_go_to_their_own_calls(bench):
+    calls = [{"function": {"name": "get_weather", "arguments": {"city": city}}} for city in ("Rome", "Oslo")]
+    asking = {"model": "m", "messages": [{"role": "user", "content": TASK}]}
+    results = [{"role": "tool", "content": text} for text in ("24C", "3C")]
+    answering = asking | {"messages": [*asking["messages"], {"role": "assistant", "tool_calls": calls}, *results]}
+    recording = recording_of(
+        exchange(asking, chat_stream({"tool_calls": calls}), path="/api/chat"),
+        exchange(answering, chat_stream({"content": ANSWER}), path="/api/chat"),
+    )
+    replies = [chat_stream({"tool_calls": calls[::-1]}), chat_stream({"content": ANSWER})]
+    other = bench.serve(lambda request: (200, NDJSON, replies.pop(0)))
+    bench.engine(recording)
+    assert [message["content"] for message in other.seen[1].json["messages"][-2:]] == ["3C", "24C"]
+
+
+def test_generate_is_replayed_without_its_agent(bench):
+    request = {"model": "m", "prompt": TASK, "images": ["iVBORw0KGgo="], "stream": False}
+    recording = recording_of(exchange(request, {"response": ANSWER, "done": True}, path="/api/generate"))
+    other = bench.serve(scripted_ollama)
+    assert bench.engine(recording, system="Be kind.").verdict == "same"
+    assert other.seen[0].json == request | {"model": "other", "system": "Be kind."}
