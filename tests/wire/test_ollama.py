@@ -180,6 +180,20 @@ def test_options_are_translated_or_reported():
 
 
 @pytest.mark.parametrize(
+    ("source", "target", "body", "is_lost"),
+    [
+        ("ollama-generate", "ollama", PROMPT | {"raw": False, "suffix": ""}, False),
+        ("ollama-generate", "ollama", PROMPT | {"suffix": "return x"}, True),
+        ("openai-chat", "ollama", QUESTION | {"tools": [{"name": "look"}], "tool_choice": "required"}, True),
+    ],
+)
+def test_a_translation_says_when_the_answer_depends_on_what_it_drops(source, target, body, is_lost):
+    changes = RequestChanges()
+    Translator().translate_request(source, target, body, False, changes)
+    assert bool(changes.losses) == is_lost
+
+
+@pytest.mark.parametrize(
     ("address", "url"),
     [
         ("127.0.0.1:5000", "http://127.0.0.1:5000"),

@@ -75,6 +75,10 @@ class InteractionStreamWriter(StreamWriter):
 class GeminiInteractionsTranslation(Translation):
     """Writes requests and responses of the Interactions API."""
 
+    essential_fields = (
+        *("agent", "background", "environment", "cached_content", "previous_interaction_id", "continuation_token"),
+        *("response_format", "response_modalities"),
+    )
     history_field = "input"
     system_fields = ("system_instruction",)
     parameter_paths: ClassVar[dict[str, str]] = {
@@ -144,6 +148,9 @@ class GeminiInteractionsTranslation(Translation):
             return item
         changes.dropped(FOREIGN_THINKING)
         return None
+
+    def is_translated_item(self, item: Json) -> bool:
+        return item.get("type") == "thought" and not item.get("signature")
 
     def fit_request(self, body: Json, model: str, headers: Headers, changes: RequestChanges) -> Json:
         """Put a thought before the calls of each turn that has none, since Gemini 3 demands a signature there."""

@@ -23,7 +23,7 @@ from playhead.wire.translation.base import Translation
 from playhead.wire.translation.history import FOREIGN_THINKING, arguments_as_object, split_system
 from playhead.wire.translation.json_schemas import to_object_schema
 from playhead.wire.translation.writer import OutputPart, StreamWriter
-from playhead.wire.values import Json, as_dict, as_str, drop_nulls, pop_path, without_keys
+from playhead.wire.values import Json, as_dict, as_str, drop_nulls, without_keys
 
 _DONE_REASONS = {"stop": "stop", "calls": "stop", "length": "length"}
 _THINKING_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
@@ -62,6 +62,7 @@ class OllamaTranslation(Translation):
         "frequency_penalty": "options.frequency_penalty",
         "reasoning_effort": "think",
     }
+    essential_fields = ("logprobs", "context", "suffix", "raw", "template")
     stream_content_type = "application/x-ndjson"
     stream_writer_class = OllamaStreamWriter
 
@@ -80,7 +81,10 @@ class OllamaTranslation(Translation):
         super().set_parameter(body, name, value, changes)
 
     def take_options(self, request: ModelRequest, body: Json) -> ModelRequest:
-        pop_path(body, "keep_alive")  # It has no effect on the answer.
+        body.pop("keep_alive", None)  # It has no effect on the answer.
+        for name in ("raw", "suffix", "template"):  # Clients send these even when they are not set.
+            if not body.get(name):
+                body.pop(name, None)
         if body.get("think") is False:
             del body["think"]
             request = replace(request, wants_thinking=False)
@@ -117,7 +121,7 @@ class OllamaChatTranslation(OllamaTranslation):
             changes.adapted("the tools are left out, since Ollama has no other way to forbid a call")
             tools = []
         elif request.tool_choice == "required" or request.forced_tool:
-            changes.dropped("the demand for a tool call, which Ollama does not have")
+            changes.lost("the demand for a tool call, which Ollama does not have")
         if request.parallel_calls is False:
             changes.dropped("the limit of one tool call at a time, which Ollama does not have")
         return drop_nulls(
@@ -152,7 +156,7 @@ class OllamaGenerateTranslation(OllamaTranslation):
     def write_request(self, request: ModelRequest, changes: RequestChanges) -> Json:
         system, messages = split_system(request.messages)
         if request.tools:
-            changes.dropped("the tools, which Ollama's generate does not have")
+            changes.lost("the tools, which Ollama's generate does not have")
         if any(message.role != "user" for message in messages):
             changes.adapted("the texts of the conversation are joined into one prompt")
         items = self.write_items(messages, changes)
@@ -197,7 +201,7 @@ def _write_images(parts: Sequence[Part], changes: RequestChanges) -> list[str]:
         if part.data and part.media_type.startswith("image"):
             images.append(part.data)
         else:
-            changes.dropped(f"an attachment ({part.media_type[:100]}), since Ollama takes only inline images")
+            changes.lost(f"an attachment ({part.media_type[:100]}), since Ollama takes only inline images")
     return images
 
 
