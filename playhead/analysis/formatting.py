@@ -13,7 +13,17 @@ from msgspec.structs import replace
 from playhead.analysis.telling_argument import find_telling_argument
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, STDIO
 from playhead.schemas.routing import Attempt
-from playhead.schemas.runs import FanOut, Finding, KnownTotals, Run, RunSummary, Score, Step, ToolUse, Usage
+from playhead.schemas.runs import (
+    FanOut,
+    Finding,
+    KnownTotals,
+    Run,
+    RunSummary,
+    Score,
+    Step,
+    ToolUse,
+    Usage,
+)
 from playhead.wire.neutral import Finish, classify_finish
 from playhead.wire.providers.registry import is_embedding
 
@@ -198,6 +208,8 @@ def format_headline(run: Run) -> str:
         return "The run stopped before it had an answer."
     if run.stopped:
         return "The run was scored as passed, but it is stopped."
+    if run.shown_status == "unchecked" and run.lacks_messages:
+        return "Not checked: no call failed, but the spans do not say what the model was asked or what it answered."
     if run.shown_status == "unchecked":
         return "Not checked: the original failed, and nothing has scored this replay."
     errors = [finding for finding in run.findings if finding.class_ != "advice"]
@@ -352,6 +364,8 @@ def step_facts(step: Step) -> list[str]:
         facts.append("mocked" if step.mocked else "from the tape")
     if step.simulated and not is_simulated_result:
         facts.append("simulated user")
+    if step.from_span:
+        facts.append("from a span")
     if step.tool:
         return facts + _tool_facts(step, step.tool)
     return facts + _call_facts(step)

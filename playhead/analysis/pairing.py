@@ -3,7 +3,7 @@
 Traffic is an exchange that went through Playhead by MCP, a hook or plain HTTP. It is paired with a call as follows:
 
 - MCP or a hook: the call has the same name, with or without a prefix such as `mcp__trip__`. Among several such calls,
-  the values of the arguments decide.
+  the id that a span reports or else the values of the arguments decide.
 - Plain HTTP: the call's longest argument is among the values in the request's path, query or body. A call with no
   arguments needs a word of its name in the path or the upstream's name. If two tools fit equally, neither is taken.
 
@@ -53,6 +53,7 @@ class _UnpairedCall(NamedTuple):
     name: str  # normalized
     values: tuple[str, ...]
     arguments_digest: str
+    call_id: str | None
 
 
 class _Traffic(NamedTuple):
@@ -66,6 +67,7 @@ class _Traffic(NamedTuple):
 class _NameFit(NamedTuple):
     """How well an open call fits MCP or hook traffic. Higher is better, and the first field counts most."""
 
+    has_same_id: bool
     has_same_arguments: bool
     share_of_values: float
     has_whole_name: bool
@@ -168,7 +170,12 @@ class ToolCallMatcher:
         self._open_turns[step.id] = len(step.tool_calls)
         for position, call in enumerate(step.tool_calls):
             self._unpaired[tool_step_id(step.id, position)] = _UnpairedCall(
-                step.id, position, normalize_name(call.name), requested_values(call.arguments), _digest(call.arguments)
+                step.id,
+                position,
+                normalize_name(call.name),
+                requested_values(call.arguments),
+                _digest(call.arguments),
+                call.id,
             )
         while len(self._unpaired) > _MAX_OPEN_CALLS:
             self._unpaired.popitem(last=False)
@@ -246,10 +253,13 @@ class ToolCallMatcher:
                 continue
             has_whole_name = name_match >= NameMatch.PREFIXED
             shared = len(sent.intersection(call.values))
-            if shared or (has_whole_name and not is_nested):
+            has_same_id = bool(call.call_id and step.tool and step.tool.call_id == call.call_id)
+            if has_same_id or shared or (has_whole_name and not is_nested):
                 server_words = count_shared_words(call.name, normalize_name(step.upstream or ""))
                 share = shared / len(call.values)
-                fits[call] = _NameFit(call.arguments_digest == digest, share, has_whole_name, server_words, name_match)
+                fits[call] = _NameFit(
+                    has_same_id, call.arguments_digest == digest, share, has_whole_name, server_words, name_match
+                )
         return max(fits, key=fits.__getitem__, default=None)
 
     def _find_call_by_values(self, wire: WireFacts) -> _UnpairedCall | None:

@@ -25,6 +25,7 @@ from playhead.schemas.exchange import ABORT_FAULTS, Event, Exchange, Fault
 from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_step_id
 from playhead.schemas.runs import Finding, Run, Step, ToolUse, numbers_by_id
 from playhead.schemas.settings import Config
+from playhead.schemas.spans import read_spans
 from playhead.wire.mcp import parse_tool_outcome
 from playhead.wire.providers.registry import RESPONSES_API
 
@@ -52,6 +53,7 @@ def assemble_run(
         scores=tuple(analyzer.scores.current()),
         resolutions=tuple(analyzer.attention.resolutions),
         stop=analyzer.attention.stop,
+        spans=tuple(read_spans(events)),
         steps=tuple(_mark_cancelled(assemble_steps(readings, long_results), findings)),
     )
     return replace(run, error_path=build_error_path(run))
@@ -353,6 +355,8 @@ def _fill_outcome(last_try: Step, from_history: Step) -> Step:
     last_try = replace(last_try, simulated=last_try.simulated or from_history.simulated)
     if tool.state == "unanswered":
         tool = replace(tool, result=reported.result, state=reported.state)
+    elif tool.result is None:  # as with a span that has no content
+        tool = replace(tool, result=reported.result)
     has_own_error = last_try.error and last_try.error.kind not in ABORT_FAULTS
     if from_history.error and not has_own_error:
         return replace(last_try, tool=replace(tool, guess=reported.guess), error=from_history.error)

@@ -79,6 +79,7 @@ def show(
     """
     from playhead.analysis.transcript import build_transcript
     from playhead.render.run_text import format_run_summary, format_transcript
+    from playhead.render.span_text import format_span_tree
 
     # Nothing is printed until the store is closed, so that an open pager cannot hold the store's lock.
     recording: Recording | None
@@ -91,7 +92,8 @@ def show(
         print_json(run)
     else:
         transcript = build_transcript(run, recording, is_full=full)
-        print_result("\n".join([format_run_summary(run), *format_transcript(transcript, is_full=full)]))
+        lines = [format_run_summary(run), *format_span_tree(run), *format_transcript(transcript, is_full=full)]
+        print_result("\n".join(lines))
 
 
 def _read_tape_run(tape: Path) -> "tuple[Run, Recording]":

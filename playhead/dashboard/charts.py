@@ -9,6 +9,7 @@ from playhead.analysis import formatting
 from playhead.analysis.outline import ContextUsage
 from playhead.evals.experiments.report import ExperimentReport, VariantMetrics
 from playhead.schemas.runs import RunSummary, Step
+from playhead.schemas.spans import Span
 from playhead.schemas.stats import MAX_SERIES, CallFigures, Group, Overview, Window
 
 # The size of a chart over time, and the edges of its plot area, in SVG units.
@@ -412,12 +413,22 @@ class StepBar(NamedTuple):
 
 def step_bar(step: Step, run: RunSummary) -> StepBar:
     """Place a step on its run's timeline. A step in flight extends to the end."""
+    if step.in_flight:
+        return _place_bar(step.started_at, None, run)
+    return _place_bar(step.started_at, step.latency_ms or 0, run)
+
+
+def span_bar(span: Span, run: RunSummary) -> StepBar:
+    return _place_bar(span.started_at, span.duration_ms, run)
+
+
+def _place_bar(started_at: datetime, length_ms: float | None, run: RunSummary) -> StepBar:
     duration_ms = max(run.duration_ms, 1)
-    offset_ms = (step.started_at - run.started_at).total_seconds() * 1000
+    offset_ms = (started_at - run.started_at).total_seconds() * 1000
     x = max(0.0, min(100 - _MIN_STEP_BAR_PERCENT, 100 * offset_ms / duration_ms))
     width = 100 - x
-    if not step.in_flight:
-        width = min(width, max(_MIN_STEP_BAR_PERCENT, 100 * (step.latency_ms or 0) / duration_ms))
+    if length_ms is not None:
+        width = min(width, max(_MIN_STEP_BAR_PERCENT, 100 * length_ms / duration_ms))
     return StepBar(round(x, 1), round(width, 1))
 
 

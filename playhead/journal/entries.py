@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from playhead.schemas.exchange import Event, Exchange, Fault, Request, Response
 from playhead.schemas.routing import Attempt
 from playhead.schemas.settings import Price, Rules
+from playhead.schemas.spans import Span
 from playhead.wire.mcp import is_listening
 from playhead.wire.providers.registry import detect_api
 from playhead.wire.responses import first_token_offset
@@ -88,14 +89,27 @@ class ReindexEntry(Struct, frozen=True, tag="reread"):
     rules: Rules | None
 
 
-Entry = RequestEntry | AttemptEntry | ResponseEntry | EndEntry | EventEntry | ImportEntry | ReindexEntry
+class SpanEntry(Struct, frozen=True, tag="span"):
+    """An OpenTelemetry span that has been received."""
+
+    span: Span
+    run: str | None
+    """The run label of the request that brought it."""
+    exchange: Exchange | None
+    """The whole call, if it is a model's or a tool's span."""
+
+
+Entry = RequestEntry | AttemptEntry | ResponseEntry | EndEntry | EventEntry | ImportEntry | ReindexEntry | SpanEntry
 
 
 class Sink(Protocol):
     """Anything that accepts journal entries."""
 
-    def append(self, entry: Entry) -> None:
-        """Accept an entry. This never raises, because a call that cannot be recorded must still be relayed."""
+    def append(self, entry: Entry) -> bool | None:
+        """Accept an entry. This never raises, because a call that cannot be recorded must still be relayed.
+
+        A sink that can lose an entry returns whether it has kept this one.
+        """
 
 
 def interruption(call_id: str) -> ResponseEntry:

@@ -14,7 +14,16 @@ import filelock
 
 from playhead.config.home import Home
 from playhead.journal import frames
-from playhead.journal.entries import UNRECORDED, AttemptEntry, EndEntry, Entry, EventEntry, RequestEntry, ResponseEntry
+from playhead.journal.entries import (
+    UNRECORDED,
+    AttemptEntry,
+    EndEntry,
+    Entry,
+    EventEntry,
+    RequestEntry,
+    ResponseEntry,
+    SpanEntry,
+)
 from playhead.journal.folder import DiskReserve, Drops, JournalFolder, SizeMonitor, try_lock
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
@@ -98,9 +107,10 @@ class JournalWriter:
         if self._monitor:
             self._monitor.cap = cap
 
-    def append(self, entry: Entry) -> None:
-        """Write an entry, or count it as dropped. A full or failing disk does not make this raise."""
+    def append(self, entry: Entry) -> bool:
+        """Write an entry or count it as dropped, and return whether it was written. This never raises."""
         frame = frames.pack(entry, _now_us())
+        is_written = False
         with self._mutex:
             try:
                 self._write_owed_endings()
@@ -108,11 +118,13 @@ class JournalWriter:
                     self._drop(entry, reason)
                 elif _call_id(entry) not in self._dropped_calls:
                     self._write(frame)
+                    is_written = True
             except OSError as error:
                 self._remove_partial_frame()
                 self._drop(entry, f"the journal could not be written: {str(error.strerror).lower()}")
             if isinstance(entry, EndEntry) or (isinstance(entry, ResponseEntry) and entry.final):
                 self._dropped_calls.discard(entry.id)
+        return is_written
 
     def _reason_to_refuse(self, entry: Entry) -> str | None:
         if self._monitor is None or not _is_new_work(entry):
@@ -231,7 +243,7 @@ def _is_new_work(entry: Entry) -> bool:
     """
     if isinstance(entry, EventEntry):
         return entry.event.kind == Checked.KIND
-    return isinstance(entry, RequestEntry)
+    return isinstance(entry, RequestEntry | SpanEntry)
 
 
 def _substitute_ending(entry: Entry) -> Entry | None:

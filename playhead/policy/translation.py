@@ -44,6 +44,8 @@ def can_translate(api: Api | None) -> bool:
 def choose_api(name: str, upstream: Upstream, callers_api: Api, callers_upstream: str) -> Api:
     """Return the API in which to call an upstream: the caller's, unless the upstream is known not to take it."""
     apis = upstream.apis
+    if not get_provider(callers_api).is_callable:  # The call came as a span.
+        return next(filter(can_translate, apis or _usual_apis(name, upstream)), DEFAULT_API)
     if not apis and name != callers_upstream:
         apis = _usual_apis(name, upstream)
     writable = list(filter(can_translate, apis))

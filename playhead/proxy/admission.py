@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import secrets
 from collections.abc import Iterator
 from typing import Self
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 HEALTH = f"/{OWN_PATH_SEGMENT}/healthz"
 """The path for a load balancer's health check, which needs no token."""
 
+_TRACES = "/v1/traces"
+_TRACES_PATH = re.compile(rb"(?:/r/[^/]*)?/v1/traces")
 _RECORDED_HEADER = "x-playhead-recorded"
 NO_WEBSOCKET = "websocket_not_supported"
 """The error code for a WebSocket upgrade."""
@@ -145,6 +148,11 @@ class Admission:
         raise RefusedError(401, "unauthorized", f"the header {own_headers.TOKEN} {problem}. {advice}")
 
 
+def is_for_spans(scope: asgi.Scope) -> bool:
+    """Whether a request is for OTLP's path, with or without a run's label before it."""
+    return scope["path"].endswith(_TRACES) and bool(_TRACES_PATH.fullmatch(scope["raw_path"]))
+
+
 def check_guest(settings: Settings, upstream: str, request: Request) -> None:
     """Refuse another OS user's call if it would be sent with this proxy's own credentials."""
     needs_our_key = upstream in settings.keys and not credentials.find_api_key(request)
@@ -183,6 +191,8 @@ def _check_capacity(scope: asgi.Scope, config: Config) -> None:
 def _parse_target(scope: asgi.Scope, headers: dict[bytes, bytes]) -> RequestTarget:
     label_headers = [pair for pair in headers.items() if pair[0].startswith(_OWN_HEADER_PREFIX)]
     path = asgi.decode_text(scope["raw_path"])
+    if is_for_spans(scope):  # OTLP fixes this path, and from here on it is like the proxy's other routes.
+        path = f"{path.removesuffix(_TRACES)}/{OWN_PATH_SEGMENT}/traces"
     query = asgi.decode_text(scope["query_string"])
     try:
         return parse_target(path, query, asgi.decode_headers(label_headers))

@@ -23,11 +23,20 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy import asgi
 from playhead.proxy.access import Access
 from playhead.proxy.addressing import OWN_PATH_SEGMENT, RequestTarget
-from playhead.proxy.admission import HEALTH, Admission, LocalServer, RefusedError, check_guest, read_limited_body
+from playhead.proxy.admission import (
+    HEALTH,
+    Admission,
+    LocalServer,
+    RefusedError,
+    check_guest,
+    is_for_spans,
+    read_limited_body,
+)
 from playhead.proxy.forwarder import ResponseForwarder, start_capture
 from playhead.proxy.ingest import AgentRoutes, HandoffCallback
 from playhead.proxy.peer import Peer
 from playhead.proxy.settings import ScrubberFactory, Settings
+from playhead.proxy.traces import send_otlp_refusal
 from playhead.proxy.transports.base import PreparedCall, Transport, UpstreamRequest
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Exchange, Headers, Request, new_id, now
@@ -116,7 +125,7 @@ class ProxyApp:
         replay_url = await self._find_replay_of_caller(scope)
         if replay_url:
             settings = settings.for_call_passed_to(target.upstream, f"{replay_url}/{target.upstream}")
-        elif target.upstream == OWN_PATH_SEGMENT:
+        if target.upstream == OWN_PATH_SEGMENT and (is_for_spans(scope) or not replay_url):
             await self.agent_routes.handle(target, connection, settings)
             return None
 
@@ -208,6 +217,11 @@ _DISCARD = _DiscardingSink()
 
 async def _send_refusal(refusal: RefusedError, connection: asgi.AsgiConnection) -> None:
     scope = connection.scope
+    if is_for_spans(scope):
+        with contextlib.suppress(TimeoutError):  # To close the connection with bytes unread would lose the error.
+            await asyncio.wait_for(asgi.read_body_start(connection.receive, 0), 0.1)
+        await send_otlp_refusal(refusal, connection)
+        return
     request = Request(scope["method"], scope["path"], asgi.decode_headers(scope["headers"]))
     body = get_provider(detect_api(request)).error_body(refusal.status, refusal.code, refusal.message)
     if refusal.status != 503:

@@ -7,6 +7,7 @@
 | `POST hooks`                 | in a replay, that a function has a hook                   |
 | `POST tools`, `POST mcp/NAME`| that a hooked function or a stdio server is to be called  |
 | `POST tools/STEP`            | how that call went                                        |
+| `POST traces`, `/v1/traces`  | OpenTelemetry spans (see `traces`)                        |
 
 A tool's caller asks before it runs the tool. It gets either a recorded outcome, or permission to run the tool.
 """
@@ -30,6 +31,7 @@ from playhead.proxy.addressing import OWN_PATH_SEGMENT, RequestTarget
 from playhead.proxy.admission import RefusedError, read_limited_body
 from playhead.proxy.forwarder import ResponseForwarder, finish_in_thread, start_capture
 from playhead.proxy.settings import ScrubberFactory, Settings
+from playhead.proxy.traces import TraceReceiver
 from playhead.proxy.transports.base import PreparedCall, ResponseStream, Transport, UpstreamRequest
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
@@ -109,6 +111,7 @@ class AgentRoutes:
         self._is_replay = is_replay
         self._on_handoff = on_handoff
         self._running: dict[str, _RunningTool] = {}
+        self._traces = TraceReceiver(sink, scrubbers, is_replay)
 
     async def handle(self, target: RequestTarget, connection: asgi.AsgiConnection, settings: Settings) -> None:
         """Answer one request. Raises `RefusedError`."""
@@ -127,6 +130,8 @@ class AgentRoutes:
                     await self._begin_tool_call(server, target.labels, connection, settings)
                 case ["POST", "tools", step]:
                     await self._end_tool_call(step, dict(parse_qsl(query)), connection, settings)
+                case [_, "traces"]:
+                    await self._traces.receive(target.labels, connection, settings)
                 case _:
                     raise RefusedError(404, "unknown_route", _UNKNOWN_ROUTE)
         except PlayheadError as error:

@@ -1,14 +1,11 @@
 """Turn journal entries into batches of rows: read each call, link it to its run, and update the run's summary."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
-from cachetools import LRUCache
 from msgspec.structs import replace
 
-from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.linking.index import REMEMBERED_STEPS
 from playhead.analysis.linking.linker import MissingParent
 from playhead.analysis.reading.requests import PendingRequest
@@ -26,16 +23,19 @@ from playhead.journal.entries import (
     ReindexEntry,
     RequestEntry,
     ResponseEntry,
+    SpanEntry,
     interruption,
     mark_interrupted,
 )
 from playhead.journal.folder import WriterPosition
 from playhead.journal.reader import JournalReader
+from playhead.recorder.analyzers import AnalyzerCache
 from playhead.recorder.causes import CauseUpdater
 from playhead.recorder.late_events import LateEvents
 from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.peers import Peers, Position
 from playhead.recorder.reindex import reindex_runs
+from playhead.recorder.traces import TraceRecorder
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import Event, Exchange
@@ -43,10 +43,10 @@ from playhead.schemas.readings import Reading, get_exchange_id
 from playhead.schemas.runs import Placement, Step
 from playhead.schemas.settings import Config
 from playhead.store import read
-from playhead.store.database import ClickHouse, Database
+from playhead.store.database import ClickHouse
 from playhead.store.peers import PeerEvent
 from playhead.store.search import extract_texts
-from playhead.store.write import Batch, RequestLayout, StoredRun, StoredStep, WriteCache, utc_day
+from playhead.store.write import Batch, RequestLayout, StoredStep, WriteCache, utc_day
 
 _MAX_KEPT_MCP_BYTES = 2**16
 
@@ -97,6 +97,7 @@ class BatchBuilder:
         self._deleted_call_ids: set[str] = set()  # calls in flight whose run has been deleted
         self._import: _Import | None = None
         self._is_restored = False
+        self._traces = TraceRecorder(database, self, self._step_reader.index)
 
         # What has been collected for the current batch
         self._batch = Batch(self._write_cache)
@@ -130,6 +131,8 @@ class BatchBuilder:
                 self._add_event(writer, entry)
             case ImportEntry():
                 self._import_call(entry)
+            case SpanEntry():
+                self._traces.add_span(entry)
             case ReindexEntry():
                 self._reindex_request = entry
             case None:
@@ -137,6 +140,11 @@ class BatchBuilder:
 
     def write(self, position: Position) -> None:
         """Write everything that has been added, and tell other recorders about it and about this position."""
+        self.flush(position)
+        self._traces.store(position)
+
+    def flush(self, position: Position) -> None:
+        """Write the rows of the current batch, and start another."""
         batch = self._batch
         self._batch = Batch(self._write_cache)
         self._late_events.drop_orphans(batch)
@@ -219,7 +227,9 @@ class BatchBuilder:
             return
         reading = call.context.reading
         if reading and not reading.facts.is_pending:  # a pending call is reported when its result arrives
-            self._stored.calls.append(FinishedCall(with_request_body(call.exchange, call.context.mcp_body), reading))
+            finished = FinishedCall(with_request_body(call.exchange, call.context.mcp_body), reading)
+            self._stored.calls.append(finished)
+            self._traces.add_proxied_call(finished)
 
     def _read_request(
         self, exchange: Exchange, run: str | None = None, placement: Placement | None = None
@@ -299,6 +309,29 @@ class BatchBuilder:
             exchange = mark_interrupted(exchange)
         placement = existing.placement if existing else None
         self._add_step(AssembledCall(*self._read_request(exchange, entry.run, placement)))
+
+    # What `TraceRecorder` needs
+
+    def add_whole_call(self, exchange: Exchange, run: str, placement: Placement | None, is_new: bool) -> None:
+        call = AssembledCall(*self._read_request(exchange, run, placement))
+        self._add_step(call)
+        if is_new and call.context.reading:
+            self._stored.calls.append(FinishedCall(call.exchange, call.context.reading))
+
+    def add_run_events(self, run: str, events: Iterable[Event]) -> None:
+        self._batch.events += events
+        self._batch.stale_runs.add(run)
+        self._live_runs.add(run)
+
+    def forget_runs(self, runs: Collection[str]) -> None:
+        self._analyzers.forget(runs)
+        self._write_cache.forget(runs)
+        for run in runs:
+            self._stored.runs.pop(run, None)
+
+    def list_calls_in_flight(self) -> dict[str, str]:
+        calls = filter(None, map(self._calls.get, self._calls.open_ids))
+        return {call.exchange.id: call.context.request.placement.run for call in calls}
 
     # Events
 
@@ -404,73 +437,3 @@ def _get_named_call_id(event: Event) -> str | None:
     if content and content.step:
         return get_exchange_id(content.step)
     return None
-
-
-_MAX_CACHED_ITEMS = 150_000  # steps, findings and events, over all runs
-_ITEMS_PER_EMPTY_ANALYZER = 15  # an analyzer's own memory, counted in steps
-
-
-@dataclass
-class _RunRecords:
-    """Some of a run's steps, by id, and some of its events."""
-
-    readings: dict[str, Reading] = field(default_factory=dict)
-    events: list[Event] = field(default_factory=list)
-
-
-class AnalyzerCache:
-    """Keeps the analyzers of recently changed runs, so that the cost of a step does not grow with its run's length.
-
-    An analyzer that was evicted is rebuilt from the store when its run changes again.
-    """
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._analyzers: LRUCache[str, RunAnalyzer] = LRUCache(_MAX_CACHED_ITEMS, getsizeof=_weigh_analyzer)
-
-    def update(self, readings: Sequence[Reading], events: Sequence[Event], also: Collection[str]) -> list[StoredRun]:
-        """Analyze new steps and events, and return the summaries of their runs and of the runs in `also`.
-
-        Pass all of a run's steps and events that are not in the store yet.
-        """
-        new = _group_by_run(readings, events)
-        analyzers = {run: self._get_usable_analyzer(run, new[run]) for run in (*also, *new)}
-        missing = [run for run, analyzer in analyzers.items() if analyzer is None]
-        stored = _group_by_run(read.get_readings(self._database, missing), read.get_events(self._database, missing))
-
-        summaries = []
-        for run, analyzer in analyzers.items():
-            if analyzer is None:
-                analyzer = RunAnalyzer(run)
-            run_readings = stored[run].readings | new[run].readings
-            analyzer.add(run_readings.values(), stored[run].events + new[run].events)
-            if len(analyzer):  # an empty run has just been deleted
-                self._analyzers[run] = analyzer
-                summaries.append(StoredRun.from_analyzer(analyzer))
-        return summaries
-
-    def forget(self, runs: Iterable[str]) -> None:
-        for run in runs:
-            self._analyzers.pop(run, None)
-
-    def _get_usable_analyzer(self, run: str, new: _RunRecords) -> RunAnalyzer | None:
-        """Return the run's cached analyzer, unless the new records come before records that it has already seen."""
-        analyzer = self._analyzers.get(run)
-        if analyzer is None or analyzer.is_outdated_by(new.readings.values(), new.events):
-            return None
-        return analyzer
-
-
-def _weigh_analyzer(analyzer: RunAnalyzer) -> int:
-    # The weight is capped, so that even a very long run fits in the cache.
-    return min(len(analyzer) + _ITEMS_PER_EMPTY_ANALYZER, _MAX_CACHED_ITEMS // 10)
-
-
-def _group_by_run(readings: Iterable[Reading], events: Iterable[Event]) -> defaultdict[str, _RunRecords]:
-    records = defaultdict[str, _RunRecords](_RunRecords)
-    for reading in readings:
-        records[reading.step.run].readings[reading.step.id] = reading
-    for event in events:
-        if event.run:
-            records[event.run].events.append(event)
-    return records

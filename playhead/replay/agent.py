@@ -54,6 +54,7 @@ from playhead.replay.report import SandboxReport
 from playhead.replay.result import CommandReplayResult, ForkFacts, OriginalRun, rests_on_simulation
 from playhead.replay.sandbox.bubblewrap import Sandbox
 from playhead.replay.sealing import ToolSeal
+from playhead.replay.spans import check_exact_bytes
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import settings_with_default_keys
 from playhead.replay.transport import ReplayTransport
@@ -103,6 +104,7 @@ class CommandAgent:
         tags: Mapping[str, str] | None = None,
         budget: SharedBudget | None = None,
     ) -> None:
+        check_exact_bytes(recording)
         self._budget = budget
         self._recording = recording
         self._options = options

@@ -18,6 +18,7 @@ from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
 from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config, without_userinfo
 from playhead.session.environment import SDKS
+from playhead.wire.providers.registry import get_provider
 from playhead.wire.sigv4 import bedrock_region
 
 
@@ -107,7 +108,7 @@ def choose_api(target: SwapTarget, callers_api: Api, callers_upstream: str, conf
 
     Use the caller's API, unless the target is known not to support it.
     """
-    if target.is_recorded:
+    if target.is_recorded and (target.api or get_provider(callers_api).is_callable):
         return target.api or callers_api
     return translation.choose_api(target.upstream, config.upstreams[target.upstream], callers_api, callers_upstream)
 

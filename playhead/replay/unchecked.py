@@ -4,7 +4,7 @@ from playhead.analysis.findings.summary import is_stop
 from playhead.schemas.runs import UNCHECKED_TAG, Run
 
 # These failures come from the agent's own code, so a replay with no agent cannot have them.
-_AGENT_FAILURES = ("gate_failed", "crash", "limit", "history_dropped")
+_AGENT_FAILURES = ("gate_failed", "crash", "failed_span", "limit", "history_dropped")
 
 
 def skips_failure(original: Run, has_agent: bool) -> bool:

@@ -154,6 +154,8 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
     """Each try at an upstream. Empty for a call that went straight to the upstream that it named."""
     sent_to: str | None = None
     """The base URL of the last attempt."""
+    from_span: bool = False
+    """Whether the call was rebuilt from an OpenTelemetry span, so that its bodies are not the bytes that were sent."""
 
     @property
     def in_flight(self) -> bool:

@@ -15,6 +15,7 @@ from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import Api
 from playhead.schemas.routing import Attempt, StepRoute
 from playhead.schemas.settings import AttentionKind
+from playhead.schemas.spans import NO_CONTENT, Span
 
 Status = Literal["running", "clean", "recovered", "degraded", "incomplete", "failed"]
 FindingClass = Literal["retryable", "strategy", "fatal", "advice"]
@@ -27,7 +28,8 @@ JUDGED_RUN_TAG = "playhead.judged_run"
 WHY_TAG = "playhead.why"
 """Marks a replay that `playhead why` made. Its value is `proof` or `fix`."""
 UNCHECKED_TAG = "playhead.unchecked"
-"""Marks a replay whose original failed in a way that the replay did not check again."""
+"""Marks a replay whose original failed in a way that the replay did not check again, or a call whose span lacks
+its messages."""
 TRIAL_TAG = "playhead.trial"  # marks the runs of an experiment, whose failures are expected
 TASK_TAG = "task"  # names the task, so that its passing and failed runs can be compared
 EXPERIMENT_TAG = "experiment"  # holds the experiment's id
@@ -68,8 +70,9 @@ class ToolUse(Struct, frozen=True, kw_only=True):
     """The call's arguments."""
     result: str | None = None
     """The whole result. Null if there is none."""
-    seen: Literal["history", "mcp", "http", "hook"] = "history"
-    """Where Playhead saw the call: in the `history` of model calls, in `mcp` or `http` traffic, or through a `hook`."""
+    seen: Literal["history", "mcp", "http", "hook", "span"] = "history"
+    """Where Playhead saw the call: in the `history` of model calls, in `mcp` or `http` traffic, through a `hook`, or
+    in an OpenTelemetry `span`."""
     exchanges: tuple[str, ...] = ()
     """The ids of the exchanges that carried the call, if the tool's own traffic was recorded."""
     call_id: str | None = None
@@ -156,6 +159,8 @@ class Step(Struct, frozen=True, kw_only=True):
     """Whether a mock responded."""
     simulated: bool = False
     """Whether a model made up the step's tool result, or the user's turn that the step responds to."""
+    from_span: bool = False
+    """Whether the step was rebuilt from an OpenTelemetry span, so that Playhead does not have its exact bytes."""
     api: Api | None = None
     """The API of a model call: `openai-chat`, `openai-responses`, `anthropic`, `gemini` or `openai-embeddings`."""
     model: str | None = None
@@ -454,6 +459,11 @@ class RunSummary(Struct, frozen=True, kw_only=True):
         return self.tags.get(EXPERIMENT_TAG)
 
     @property
+    def lacks_messages(self) -> bool:
+        """Whether a model call came as a span that does not say what was asked or answered."""
+        return self.tags.get(UNCHECKED_TAG) == NO_CONTENT
+
+    @property
     def shown_status(self) -> str:
         """The status to show to a person. A run that is stopped, or was not checked, must not look like a success."""
         if self.status not in ("clean", "recovered"):
@@ -500,6 +510,8 @@ class Run(RunSummary, frozen=True, kw_only=True):
     """A person's order to stop the run, while it is in force."""
     steps: tuple[Step, ...] = ()
     """The steps, in order of arrival."""
+    spans: tuple[Span, ...] = ()
+    """The OpenTelemetry spans that were received for the run, in the order in which they began."""
 
     def summary(self) -> RunSummary:
         return RunSummary(**{name: getattr(self, name) for name in RunSummary.__struct_fields__})

@@ -338,9 +338,8 @@ class RunBuffer:
         self._journal = journal
         self._calls = ExchangeAssembler[SplitBody]()
 
-    def append(self, entry: Entry) -> None:
-        if self._journal:
-            self._journal.append(entry)
+    def append(self, entry: Entry) -> bool | None:
+        is_kept = self._journal.append(entry) if self._journal else None
         match entry:
             case EventEntry() if entry.event.run:  # A policy's text belongs to the store, and to no run.
                 self.recording.events.append(entry.event)
@@ -352,6 +351,7 @@ class RunBuffer:
                 call = self._calls.apply(entry)
                 assert call
                 self.recording.add(call.exchange, call.context)
+        return is_kept
 
     def add_event(self, data: EventData, event_id: str | None = None) -> None:
         self.append(EventEntry(data.as_event(self.recording.run, now(), event_id)))

@@ -49,6 +49,23 @@ def erase_runs(database: ClickHouse, runs: Collection[str]) -> None:
         _erase(database, "runs", f"id IN {run_list}")
 
 
+def erase_merged_runs(database: ClickHouse, runs: Collection[str]) -> None:
+    """Remove the runs whose rows have been copied into other runs. The events go last, since they show that the merge
+    is unfinished.
+    """
+    for run_list in _format_lists(runs):
+        _erase(database, "runs", f"id IN {run_list}")
+        for table in ("steps", "exchanges", "pieces", "terms", "events"):
+            _erase(database, table, f"run IN {run_list}")
+
+
+def erase_steps(database: ClickHouse, run: str, steps: Collection[str]) -> None:
+    """Remove some of a run's steps with their exchanges. Their pieces stay, because other steps may share them."""
+    for step_list in _format_lists(steps):
+        for table in ("exchanges", "steps"):
+            _erase(database, table, f"run = {sql_literal(run)} AND id IN {step_list}")
+
+
 def _erase_exclusive_versions(database: ClickHouse, run_list: str) -> None:
     used = _query_texts(database, f"SELECT DISTINCT setup FROM steps WHERE run IN {run_list} AND setup != ''")
     for used_list in _format_lists(used):

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import UTC, date
 from typing import Annotated, NamedTuple, Self, get_type_hints
 
@@ -90,6 +90,12 @@ class WriteCache:
         new_hashes = set(hashes) - written
         written |= new_hashes
         return new_hashes
+
+    def forget(self, runs: Collection[str]) -> None:
+        """Forget what was written for runs whose rows may have been erased."""
+        for cache in (self._pieces, self._terms):
+            for key in [key for key in cache if key[0] in runs]:
+                del cache[key]
 
     def claim_version(self, version_id: str, day: date) -> bool:
         """Return whether this version is new for this day, and remember it as written."""

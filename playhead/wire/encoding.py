@@ -25,6 +25,10 @@ class UndecodableError(ValueError):
     """The encoding is unknown, the bytes are not valid in that encoding, or they decompress to more than the limit."""
 
 
+class TooLargeToDecodeError(UndecodableError):
+    """The bytes decompress to more than the limit."""
+
+
 class Decoder:
     """Decodes one body, chunk by chunk. The header may list several encodings."""
 
@@ -72,7 +76,7 @@ class _EncodingLayer:
             chunk, data = self._decompress(data)
             self._remaining -= len(chunk)
             if self._remaining < 0:
-                raise UndecodableError("it unpacks past the limit")
+                raise TooLargeToDecodeError("it unpacks past the limit")
             chunks.append(chunk)
         return b"".join(chunks)
 

@@ -112,6 +112,8 @@ class WireCall(Struct, frozen=True):
     arguments: Any
     resumes: bool = False
     """Whether the call supplies the input that the server asked for in its previous response."""
+    call_id: str | None = None
+    """The id that the model gave the call. Only a span reports it."""
 
 
 class ToolOutcome(Struct, frozen=True):
@@ -332,12 +334,13 @@ def parse_tool_call(request: Request, rpc: Rpc | None) -> WireCall | None:
         name=as_str(fields.get("name"))[:_MAX_TOOL_NAME_LENGTH],
         arguments=parse_arguments(fields.get("arguments")),
         resumes=any(name in fields for name in _RESUMING_FIELDS),
+        call_id=as_str(fields.get("call_id")) or None,
     )
 
 
 def parse_tool_outcome(seen: str, body: bytes) -> ToolOutcome | None:
-    """Read the response to a `WireCall`. `seen` is "mcp" or "hook". Return None if the body ends before the outcome."""
-    if seen == "hook":
+    """Read the response to a `WireCall`. Return None if the body ends before the outcome."""
+    if seen in ("hook", "span"):
         return _parse_hook_outcome(load_object(body))
     response = find_response(body)
     if response is None:

@@ -302,7 +302,7 @@ def test_an_active_run_is_read_back_only_if_it_was_evicted(home, database, monke
         loaded_runs.extend(runs)
         return get_readings(database, runs)
 
-    monkeypatch.setattr("playhead.recorder.batch_builder._MAX_CACHED_ITEMS", cache_size)
+    monkeypatch.setattr("playhead.recorder.analyzers._MAX_CACHED_ITEMS", cache_size)
     monkeypatch.setattr(read, "get_readings", get_and_note_readings)
     story = eventful_story("trip")
     recorder = Recorder(home, database, Config())

@@ -24,6 +24,7 @@ from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import DialogueLoops, LoopHistory
 from playhead.analysis.findings.pending_calls import CrashFindings, PendingCalls, TrackedCall
 from playhead.analysis.findings.scores import RunScores, failed_score_finding
+from playhead.analysis.findings.spans import FailedSpans
 from playhead.analysis.findings.summary import LIMIT_KEY, SCORING_EVENTS, AttentionTracker, Gates, RunMetadata, is_stop
 from playhead.analysis.findings.tool_calls import ToolCalls
 from playhead.analysis.linking.index import TOOL_CALL_WINDOW
@@ -33,6 +34,7 @@ from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Stoppe
 from playhead.schemas.exchange import HALT_FAULTS, Event
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, Reading, StepFacts, get_exchange_id, tool_step_id
 from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step, Stop
+from playhead.schemas.spans import Span
 
 _CRASH_WINDOW = timedelta(seconds=3)  # a call abandoned this soon before a crash is blamed on the crash
 _TIMEOUT = re.compile(r"(?i)time[d -]{0,2}out")
@@ -68,6 +70,7 @@ class RunAnalyzer:
         self._call_errors = CallErrors(self._log)
         self._dialogues = DialogueLoops(self._log)
         self._pending = PendingCalls()
+        self._spans = FailedSpans()
         self._matcher = ToolCallMatcher()
 
         self._steps: dict[str, _StepState] = {}
@@ -136,6 +139,9 @@ class RunAnalyzer:
             self.attention.stop = Stop(stopped.note, event.time)
         elif resolution := Resolved.from_event(event):
             self.attention.on_resolution(resolution, event.time)
+        elif span := Span.from_event(event):
+            self._spans.add(span)
+            self._metadata.on_span(span)
 
     def _on_exit(self, exited: Exited, time: datetime) -> None:
         """Withdraw the errors of calls that a crash cut off, unless the crash was itself caused by a timeout."""
@@ -325,12 +331,12 @@ class RunAnalyzer:
     def _status_without_scores(self) -> Status:
         exited = self._metadata.exited
         is_halted = self._log.first_open(LIMIT_KEY) or self.attention.open_stop
-        if (exited and exited.code) or self._failed_last_call() or is_halted:
+        if (exited and exited.code) or self._failed_last_call() or is_halted or self._spans.has_crashed:
             return "failed"
         was_killed = exited and exited.code is None
         if was_killed or self._pending.is_blocked or self._background_since:
             return "incomplete"
-        if self._log.first_open_error():
+        if self._log.first_open_error() or any(self._spans.findings()):
             return "degraded"
         if self._log.error_count:
             return "recovered"
@@ -400,6 +406,7 @@ class RunAnalyzer:
                 blamed_turn = get_exchange_id(crash.open_call.step or "")
                 yield crash.open_call
             yield crash.crash
+        yield from self._spans.findings()
         if not self._metadata.is_live:
             yield from self._pending.findings(self._metadata.exited is not None, except_step=blamed_turn)
         yield from self._failed_scores()

@@ -31,6 +31,7 @@ from playhead.schemas.runs import (
     Stop,
     Usage,
 )
+from playhead.schemas.spans import Span
 from playhead.wire.providers.registry import is_embedding
 
 LIMIT_KEY: Key = (KeyKind.LIMIT,)
@@ -64,6 +65,7 @@ class RunMetadata:
         self._model_calls = 0
         self._in_flight = 0
         self._is_labelled = False
+        self._outermost_span: Span | None = None
         self._totals = Totals()
         self._tags: dict[str, str] = {}
         self._requested_models: dict[str, None] = {}
@@ -83,6 +85,14 @@ class RunMetadata:
             self._extend_span(event.time)
         self.started = Started.from_event(event) or self.started
         self.exited = Exited.from_event(event) or self.exited
+
+    def on_span(self, span: Span) -> None:
+        """Record a received span. Often only a trace's root names the user and the session."""
+        self._extend_span(span.ended_at)
+        self._user.offer(span.user, is_from_label=True)
+        self._session.offer(span.session, is_from_label=True)
+        spans = filter(None, (self._outermost_span, span))
+        self._outermost_span = min(spans, key=lambda one: (one.started_at, -one.duration_ms))
 
     def on_step_start(self, reading: Reading, conversation: str, is_tool_traffic: bool) -> None:
         """Record a step that has begun. A background step, such as an MCP stream, gets no `on_step_end`."""
@@ -162,6 +172,8 @@ class RunMetadata:
         step = self.titles.opening
         if self.started and self.started.command:
             return shlex.join(self.started.command)[:_MAX_TITLE_CHARS]
+        if self._outermost_span:
+            return self._outermost_span.name
         if not step:
             return "(no calls)"
         if step.rpc:

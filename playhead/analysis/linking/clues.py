@@ -53,9 +53,18 @@ def session_run_id(headers: Headers) -> str | None:
 
 def trace_key(headers: Headers) -> bytes | None:
     """Return a digest of the trace id in a W3C `traceparent` header."""
+    trace_id = find_trace_id(headers)
+    return hash_trace_id(trace_id) if trace_id else None
+
+
+def find_trace_id(headers: Headers) -> str | None:
     traceparent = get_header(headers, "traceparent") or ""
     match = _TRACEPARENT.match(traceparent.strip().lower())
-    return hash_strings("trace", match[1]) if match else None
+    return match[1] if match else None
+
+
+def hash_trace_id(trace_id: str) -> bytes:
+    return hash_strings("trace", trace_id)
 
 
 # Ids that only one response had

@@ -217,6 +217,12 @@ class LinkIndex:
         while len(self._by_step) > REMEMBERED_STEPS or len(self._by_key) > _MAX_KEYS:
             self._forget_oldest()
 
+    def forget(self, step: str) -> None:
+        """Remove the record of a step that no longer exists."""
+        if record := self._by_step.pop(step, None):
+            self._unindex(record)
+            self._followed.pop(step, None)
+
     def _move_to_overflow(self, key: bytes, record: LinkRecord) -> None:
         """Move a record from a key that has too many records to a per-run key, where a request with a known run still
         finds it.

@@ -44,8 +44,9 @@ from playhead.schemas.exchange import Exchange, Fault
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import ThinkingPart, ToolCallPart
 from playhead.schemas.readings import Reading, StepFacts, StepFinding
-from playhead.schemas.runs import Placement, RequestedCall, Step, Usage
+from playhead.schemas.runs import UNCHECKED_TAG, Placement, RequestedCall, Step, Usage
 from playhead.schemas.settings import Config
+from playhead.schemas.spans import NO_CONTENT, NO_CONTENT_HINT
 from playhead.wire import mcp
 from playhead.wire.billed_calls import parse_billed_response
 from playhead.wire.errors import is_context_too_long
@@ -257,6 +258,8 @@ class StepReader:
             step = with_cost(step, exchange, response, self._prices)
         if not request.api:
             return step
+        if step.tags.get(UNCHECKED_TAG) == NO_CONTENT:
+            step = replace(step, hints=(*step.hints, NO_CONTENT_HINT))
         message = response.message
         return replace(
             step,
@@ -396,6 +399,7 @@ def _build_step(request: PendingRequest, exchange: Exchange) -> Step:
         replayed=exchange.replayed,
         mocked=exchange.mocked,
         simulated=exchange.simulated or exchange.simulated_user,
+        from_span=exchange.from_span,
         api=request.api,
         model=model,
         requested_model=limit_name(requested_model),

@@ -356,6 +356,8 @@ def with_wire_call(
 
     if call := request.call:
         tool = ToolUse(name=call.name, arguments=call.arguments, seen=call.seen, state="unanswered")
+        if exchange.from_span:
+            tool = replace(tool, seen="span", call_id=call.call_id)
         reading = Reading(replace(step, kind="tool", tool=tool), facts)
         if exchange.in_flight or exchange.refused:  # if Playhead refused the call, the tool never ran
             return reading
@@ -384,6 +386,8 @@ def _with_tool_outcome(reading: Reading, exchange: Exchange, rules: Rules, is_la
     assert facts.wire
     outcome = _parse_outcome(step.tool, exchange.response)
     if not outcome:
+        if exchange.from_span:  # the tool returned, but its span does not say what
+            return Reading(replace(step, tool=replace(step.tool, state="returned")), facts)
         if step.error and step.error.kind in (*ABORT_FAULTS, *HALT_FAULTS):
             return reading
         if facts.is_pending:
@@ -418,7 +422,7 @@ def _read_tool_outcome(outcome: ToolOutcome, tool: ToolUse, rules: Rules) -> Res
     if fact.commands or not outcome.is_error:
         return fact
     message = outcome.text
-    if tool.seen == "hook":  # a hook's error has its traceback after a blank line
+    if tool.seen in ("hook", "span"):  # their error has its traceback after a blank line
         message = message.partition("\n\n")[0]
     return replace(fact, error=summarize_error(message))
 

@@ -16,6 +16,7 @@ from msgspec import Struct
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.outline import OutlineRow, outline
 from playhead.analysis.runs import step_numbers
+from playhead.analysis.span_tree import SpanRow, outline_with_spans
 from playhead.analysis.transcript import Transcript, Turn, build_transcript, required_exchanges
 from playhead.analysis.why.explain import has_failed
 from playhead.dashboard.routing import AppServices, RouteRegistry
@@ -216,6 +217,10 @@ class RunDetail(NamedTuple):
     transcript: Transcript
     rows: list[OutlineRow]
     sections: list[TranscriptSection]
+
+    @property
+    def rows_with_spans(self) -> list[OutlineRow | SpanRow]:
+        return list(outline_with_spans(self.run, self.rows))
 
     @property
     def may_continue(self) -> bool:

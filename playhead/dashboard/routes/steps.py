@@ -57,6 +57,8 @@ def turn(services: AppServices, id: StepId) -> Turn:
 def curl(request: Request, services: AppServices, id: str) -> Response:
     """Return a curl command that sends a step's request through the proxy again."""
     exchange = _read_as_sent(services, id)
+    if exchange.from_span:
+        raise PlayheadError("this step came as an OpenTelemetry span, which lacks the exact request that curl needs.")
     if exchange.request.method in (HOOK, STDIO):
         raise PlayheadError("this step was not an HTTP request, so it has no curl command. Open its request instead.")
     base_url = services.proxy.base_urls_for(request).get(exchange.upstream)
@@ -106,7 +108,7 @@ def body(
     """Get the body of a step's request or response, byte for byte.
 
     Only its content encoding and any credentials are removed. It is served as JSON, plain text or bytes, and never as
-    HTML.
+    HTML. For a step with `from_span`, the exact bytes are missing, and you get the body that was rebuilt from its span.
     """
     [exchange] = _read_call(services.database(), id).exchanges()
     message = exchange.request if side == "request" else exchange.response

@@ -26,6 +26,7 @@ from playhead.schemas.events import MAX_NOTE_LENGTH, EventData, Scored, ScoreRem
 from playhead.schemas.exchange import Event, new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.settings import Config
+from playhead.schemas.spans import NO_CONTENT_HINT
 
 
 class JudgeBudgetError(PlayheadError):
@@ -65,6 +66,8 @@ class EvaluationRunner:
         `on_start` is awaited once the budget has allowed it, and may raise to call the evaluation off.
         """
         sample = await asyncio.to_thread(Sample.of, job.recording, self._config)
+        if sample.run and sample.run.lacks_messages:
+            return self._record_result(job, ScoreResult.inconclusive(NO_CONTENT_HINT), cost_usd=0.0)
         estimate = await asyncio.to_thread(self.evaluator.estimate, sample)
         reservation = None
         if budget and estimate:

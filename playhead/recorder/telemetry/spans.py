@@ -9,8 +9,8 @@
 | `tools/call NAME`               | an MCP tool call. Other MCP requests are named after their methods too            |
 | `GET`, `POST` and so on         | any other HTTP call                                                               |
 
-`conventions.py` lists the attributes of each span. Imported runs, and calls that a tape or a mock answered, have no
-spans.
+`conventions.py` lists the attributes of each span. Imported runs, calls that a tape or a mock answered, and calls
+that came as spans are not exported.
 
 A run is one trace. But a call with a `traceparent`, as a header or in an MCP request's `_meta`, goes under the caller's
 span instead, and so do the run's later calls on any instance. If all of a run's calls went under a caller's span, the
@@ -252,6 +252,7 @@ class SpanBuilder:
         """Send the spans of the calls in a batch."""
         self._database = stored.database
         calls = [call for call in stored.calls if not (call.reading.step.replayed or call.reading.facts.background)]
+        calls = [call for call in calls if not call.exchange.from_span]
         tool_steps = _load_tool_steps(stored.database, calls)
         self._load_caller_contexts(stored, calls)
         for call in sorted(calls, key=lambda call: call.exchange.started_at):

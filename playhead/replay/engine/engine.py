@@ -45,6 +45,7 @@ from playhead.replay.recordings import (
 )
 from playhead.replay.result import EngineReplayResult, rests_on_simulation
 from playhead.replay.simulation.simulator import SimulatorPlan
+from playhead.replay.spans import check_messages
 from playhead.replay.swap import ModelSwap, ResponseObserver, Rewriter
 from playhead.replay.swap_targets import SwapTarget, recorded_target, resolve_target, settings_with_default_keys
 from playhead.replay.unchecked import tag_if_unchecked
@@ -80,6 +81,7 @@ class EngineAgent:
         tags: Mapping[str, str] | None = None,
         edit: BodyEdit | None = None,
     ) -> None:
+        check_messages(recording)
         self.warnings: list[str] = []
         self.config = with_recorded_rules(config, recording)
         self.recorded = read_run_as_paid(recording, self.config)

@@ -36,6 +36,8 @@ class Provider(ABC):
     """The built-in upstream that belongs to the API's maker."""
     is_embedding: ClassVar[bool] = False
     """Whether the API returns vectors. Such calls have no output tokens, and are not turns of a conversation."""
+    is_callable: ClassVar[bool] = True
+    """Whether any server speaks the API. If none does, its calls are translated whenever they are sent."""
 
     # Recognising and addressing calls
 

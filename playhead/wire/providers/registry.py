@@ -17,6 +17,7 @@ from playhead.wire.providers import (
     openai_chat,
     openai_embeddings,
     openai_responses,
+    otel,
 )
 from playhead.wire.providers.base import ItemParser, Provider
 from playhead.wire.translation.base import Translation
@@ -35,6 +36,8 @@ PROVIDERS: dict[Api, Provider] = {
         ollama.OllamaGenerateProvider(),
         ollama.OllamaEmbedProvider(),
         openai_embeddings.OpenAIEmbeddingsProvider(),
+        otel.OtelProvider(),
+        otel.OtelEmbeddingsProvider(),
     )
 }
 """Every API, by name. A call belongs to the first that matches it."""
