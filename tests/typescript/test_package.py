@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from support.http import JSON
+from support.http import JSON, wait_for
 from support.manual import ROOT
 from support.processes import KEY
 from support.provider import ANSWER, model
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 AGENT = ("node", "main.js")
 SCRIPT = ("node", "script.js")
-IMPORTS = 'import * as playhead from "playhead"; import { ask, noteRun } from "./agent.js";\n'
+IMPORTS = 'import * as playhead from "playhead"; import { ask } from "./agent.js";\n'
 
 
 def replay(project, *arguments, command=AGENT, exits=0, **env):
@@ -22,7 +22,10 @@ def replay(project, *arguments, command=AGENT, exits=0, **env):
 
 
 @pytest.mark.parametrize(
-    ("project", "env"), [("tarball", {}), ("folder", {"CLAUDE": "1"})], indirect=["project"], ids=["generate", "stream"]
+    ("project", "env"),
+    [("tarball", {}), ("folder", {"CLAUDE": "1", "PROGRESS": "1"})],
+    indirect=["project"],
+    ids=["generate", "stream"],
 )
 def test_a_replay_does_not_run_a_hooked_tool(project, upstream, env):
     project.record(upstream(model), *AGENT, **env)
@@ -170,6 +173,22 @@ def test_labels_follow_concurrent_work_and_reach_only_the_proxy(project, upstrea
     assert "rude" not in json.dumps(serve.api("runs/for%20ann"))
     assert [name for seen in other.seen for name in seen.headers if name.startswith("x-playhead")] == []
     assert project.files_holding("correct horse") == []
+
+
+def test_a_stopped_run_runs_no_tool_and_a_tool_that_never_returns_lets_the_process_end(project):
+    serve = project.serve()
+    project.write(
+        "script.js",
+        """import { RunStoppedError, tool } from "playhead";
+        const wait = tool("wait", () => new Promise(() => console.log("running")));
+        wait().catch((error) => console.log(error instanceof RunStoppedError));""",
+    )
+    url = f"http://127.0.0.1:{serve.port}/r/ticket"
+    assert project.execute(*SCRIPT, PLAYHEAD_URL=url) == "running\n"
+    [step] = wait_for(lambda: serve.api("runs")["runs"] and serve.api("runs/ticket")["steps"])
+    assert step["tool"]["name"] == "wait"
+    project.cli("stop", "ticket")
+    wait_for(lambda: project.execute(*SCRIPT, PLAYHEAD_URL=url) == "true\n")
 
 
 def test_wrong_use_is_refused_at_once_also_from_commonjs(project):

@@ -32,17 +32,22 @@ def test_parallel_files_are_recorded_and_then_replayed_with_no_key(project, upst
             await ask(`${verb} ${city} warm on day ${Math.random()}?`);
           }, { ignore: [/DAY \\S+\\?/i] }));
         });
+        test("clock", recorded(async ({ onTestFinished }) => {
+          vi.useFakeTimers({ now: 0 });
+          onTestFinished(() => vi.useRealTimers());
+          await ask(`Was Rome warm on ${new Date().toISOString()}?`);
+        }));
         test("plain", () => expect(process.env.PLAYHEAD_URL).toBeUndefined());""",
     )
     options = (f"--pool={pool}", "--maxWorkers=2")
     output, _ = project.vitest(*options, provider=upstream(model), PLAYHEAD_RECORD="update")
     assert "recorded tapes/first.test/warm.jsonl (new)" in output
-    assert sorted(tapes(project)) == ["cities.Lima", "cities.Oslo", "warm"]
-    assert (len(project.tool_runs()), project.files_holding(KEY)) == (3, [])
+    assert sorted(tapes(project)) == ["cities.Lima", "cities.Oslo", "clock", "warm"]
+    assert (len(project.tool_runs()), project.files_holding(KEY)) == (4, [])
 
     # The client is made at import, with OpenAI's own address. Were it not rerouted, the replay would block it.
     _, results = project.vitest(*options)
-    assert (results, project.tool_runs()) == ({"warm": [], "Oslo": [], "Lima": [], "plain": []}, [])
+    assert (results, project.tool_runs()) == ({"warm": [], "Oslo": [], "Lima": [], "clock": [], "plain": []}, [])
 
 
 def test_a_miss_leads_with_the_changed_words_and_update_records_only_that_tape(project, upstream):
@@ -95,6 +100,7 @@ def test_offline_means_offline_and_nothing_passes_by_mistake(project, upstream):
         test("skipped call", recorded(() => {}, { tape }));
         test("own assertion", recorded(async () => { expect(await warm()).toBe("cold"); }, { tape }));
         test("mock", recorded(warm, { tape, mocks: { get_weather: new TypeError("no signal") } }));
+        test("mock of a date", recorded(warm, { tape, mocks: { get_weather: new Date() } }));
         test("no tape", recorded(warm));
         test("wrong option", recorded(warm, { tape, allow_tools: [] }));
         test.concurrent("concurrent", recorded(warm, { tape }));
@@ -126,6 +132,7 @@ def test_offline_means_offline_and_nothing_passes_by_mistake(project, upstream):
         "skipped call": "made no call",
         "own assertion": "to be 'cold'",
         "mock": "no signal",
+        "mock of a date": "not a value that JSON can hold",
         "no tape": "Record it: PLAYHEAD_RECORD=update npx vitest run",
         "wrong option": "unknown field `allow_tools`",
         "concurrent": "cannot be concurrent",

@@ -26,7 +26,7 @@ export const SCALARS = {
   "-0": { fits: (value) => Object.is(value, -0), encode: () => 0, decode: () => -0 },
   number: { fits: (value) => typeof value === "number" && !Number.isFinite(value), encode: String, decode: Number },
   BigInt: { fits: (value) => typeof value === "bigint", encode: String, decode: BigInt },
-  Date: { fits: isInstance("Date"), encode: (date) => date.toJSON(), decode: (text) => new Date(text ?? NaN) },
+  Date: { fits: isDate, encode: (date) => date.toJSON(), decode: (text) => new Date(text ?? NaN) },
   URL: { fits: isInstance("URL"), encode: String, decode: (text) => new URL(text) },
   RegExp: { fits: isInstance("RegExp"), encode: String, decode: parseRegExp },
   Buffer: { fits: isInstance("Buffer"), encode: toBase64, decode: (text) => Buffer.from(text, "base64") },
@@ -184,6 +184,14 @@ export function isPlainObject(value) {
  */
 export function isError(value) {
   return types.isNativeError(value) || value instanceof Error;
+}
+
+/**
+ * A test's fake clock replaces the global `Date` with a subclass.
+ * @param {unknown} value
+ */
+function isDate(value) {
+  return types.isDate(value) && (className(value) === "Date" || Object.getPrototypeOf(value) === Date.prototype);
 }
 
 /** @param {string} name */

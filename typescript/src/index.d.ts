@@ -34,7 +34,8 @@ export type Hooked<Result> = 0 extends 1 & Result
  *
  * A replay restores JSON's own types, `undefined`, `NaN`, `Infinity`, `BigInt`, `Date`, `URL`, `RegExp`, `Map`, `Set`,
  * `Buffer`, `Uint8Array`, `ArrayBuffer` and errors. Any other result, such as an instance of your own class, is
- * recorded with a warning, and fails the replay.
+ * recorded with a warning, and fails the replay. A replay answers at once, so a timeout fires again only if the call
+ * had thrown or had never returned.
  */
 export function tool<Args extends any[], Result>(
   name: string,

@@ -2,7 +2,7 @@
 // does not import Vitest, which a package that is installed from a folder could not find.
 
 import { hookedNames, runInScope, shared } from "./context.js";
-import { isError } from "./encode.js";
+import { ValueEncoder, isError } from "./encode.js";
 import { ReplayError, warn } from "./errors.js";
 import { HelperProcess, testFailure } from "./helper-process.js";
 import { TestRedirect } from "./test-redirect.js";
@@ -91,7 +91,7 @@ async function runTest({ task, onTestFinished }, options, body) {
     await run.start(true);
     failure = await run.execute(body);
   }
-  if (failure?.errors.length) throw failure.errors[0];
+  if (failure && "error" in failure) throw failure.error;
 }
 
 /** One run of a test's body, with its own proxy. */
@@ -138,26 +138,26 @@ class TestRun {
    * Run the body, and have it judged. Resolves with undefined if all is well. A failure has no error to throw if
    * Vitest knows of it already, as with `expect.soft`.
    * @param {() => unknown} body
-   * @returns {Promise<{ errors: unknown[] } | undefined>}
+   * @returns {Promise<{ error?: unknown } | undefined>}
    */
   async execute(body) {
-    const errors = [];
+    let failure;
     this.#isExecuting = true;
     try {
       await runInScope({ checkTest: () => this.#refuseLeftOverWork() }, body);
     } catch (error) {
-      errors.push(error);
+      failure = { error };
     }
     if (this.#isFinished) return undefined; // It timed out, and the helper may be serving the next test.
     this.#isExecuting = false;
-    if (this.#task.result.pending) return { errors }; // It skipped itself.
+    if (this.#task.result.pending) return failure; // It skipped itself.
+    if (this.#task.result.state === "fail") failure ??= {};
 
-    const hasFailed = errors.length > 0 || this.#task.result.state === "fail";
-    const { problem, canBeUpdated } = await worker.helper.ask({ type: "judge", hasFailed });
+    const { problem, canBeUpdated } = await worker.helper.ask({ type: "judge", hasFailed: Boolean(failure) });
     this.canBeUpdated = canBeUpdated && !this.#task.fails;
     // What the replay refused takes the place of the error that it led to, which is mostly the SDK's.
-    if (problem) return { errors: [testFailure(problem)] };
-    return hasFailed ? { errors } : undefined;
+    if (problem) return { error: testFailure(problem) };
+    return failure;
   }
 
   /**
@@ -208,7 +208,11 @@ function encodeOptions(given) {
   /** @type {Record<string, [string, string]>} */
   const mockedErrors = {};
   for (const [tool, mock] of Object.entries(given.mocks ?? {})) {
-    if (isError(mock)) mockedErrors[tool] = [mock.name, mock.message];
+    if (isError(mock)) {
+      mockedErrors[tool] = [mock.name, mock.message];
+    } else if (new ValueEncoder().encode(mock).recipe) {
+      throw testFailure(`the mock of ${tool} is not a value that JSON can hold. Give plain JSON, or an Error.`);
+    }
   }
   return { options, mockedErrors };
 }

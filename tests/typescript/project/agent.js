@@ -7,20 +7,19 @@ import { generateText, stepCountIs, streamText, tool } from "ai";
 import * as playhead from "playhead";
 import { z } from "zod";
 
-export function noteRun(name) {
-  appendFileSync("ran.log", `${name}\n`);
+async function getWeather({ city }) {
+  appendFileSync("ran.log", "get_weather\n");
+  if (process.env.BROKEN) throw new RangeError(`nothing is known of ${city}`);
+  return { city, degrees: 24, at: new Date(0) };
 }
 
-const plainTools = {
-  get_weather: tool({
-    inputSchema: z.object({ city: z.string() }),
-    execute: async ({ city }) => {
-      noteRun("get_weather");
-      if (process.env.BROKEN) throw new RangeError(`nothing is known of ${city}`);
-      return { city, degrees: 24, at: new Date(0) };
-    },
-  }),
-};
+async function* getWeatherWithProgress(input) {
+  yield "asking the station";
+  yield getWeather(input);
+}
+
+const execute = process.env.PROGRESS ? getWeatherWithProgress : getWeather;
+const plainTools = { get_weather: tool({ inputSchema: z.object({ city: z.string() }), execute }) };
 const tools = process.env.UNHOOKED ? plainTools : playhead.tools(plainTools);
 
 function settings(prompt) {
