@@ -90,9 +90,11 @@ def test_an_example_file_loads(tmp_path, monkeypatch, block):
 
 def test_no_command_hides_in_a_block_that_is_not_run():
     for name, block in BLOCKS:
-        assert block.language in ("sh", "console", "python", "toml", "csv", "diff", "json", "sql", "text"), name
+        assert block.language in ("sh", "console", "python", "js", "toml", "csv", "diff", "json", "sql", "text"), name
         if block.language == "text":
             assert not re.search(r"^(\$ |playhead [a-z])", block.text, re.MULTILINE), name
+        if block.language == "js":
+            assert block.file, name
         if block.language == "json":
             json.loads(block.text)
 

@@ -9,6 +9,7 @@ an example is replaced by a server on loopback.
   durations may differ, and a line `...` stands for any lines. `make docs-output` writes in the real output.
   A command that samples a model ends with the comment `# counts vary`, and its counts may differ too.
 - `toml` or `python` that starts with a comment such as `# suite.toml`: it is written to that file.
+- `js`: the same, with a comment such as `// agent.mjs`. The page gets the npm package and the clients.
 - `csv`: it is written to tasks.csv.
 - Any other `python`: it is run.
 - `diff`: it is applied to agent.py.
@@ -31,6 +32,7 @@ from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.clickhouse_server import store_url
 from support.http import JSON, PATIENCE, Upstream
 from support.manual import ROOT, WRITTEN_PAGES, Block, Example, read_blocks, write_examples
+from support.npm_clients import NPM_OFFLINE
 from support.ollama_server import scripted_ollama
 from support.processes import KEY, Workspace
 
@@ -41,7 +43,7 @@ ADDRESS = re.compile(r"https?://(\S*@clickhouse[\w.:/]+|[\w.:@-]+)")  # a store'
 # A block with one of these commands is skipped, so it may not have a command of Playhead's own.
 NOT_RUN = {
     r"^docker ": "needs Docker",
-    r"^(\S*/)?(pip|uv|apt-get) ": "installs packages",
+    r"^(\S*/)?(pip|uv|npm|apt-get) ": "installs packages",
     r"^make ": "installs packages, and runs these tests",
 }
 
@@ -250,9 +252,13 @@ def reader(tmp_path, provider):
 
 
 @pytest.mark.parametrize("page", WRITTEN_PAGES, ids=lambda page: page.stem)
-def test_the_examples_run_and_print_what_the_page_shows(reader, project, page):
+def test_the_examples_run_and_print_what_the_page_shows(request, reader, project, page):
     start = TUTORIAL_FILES if page.stem in ("README", "tutorial") else project
     shutil.copytree(start, reader.folder, symlinks=True, dirs_exist_ok=True)
+    if any(block.language == "js" for block in read_blocks(page)):
+        modules = request.getfixturevalue("npm_clients").link_into(reader.folder)
+        (modules / "playhead").symlink_to(ROOT / "typescript")
+        reader.env |= NPM_OFFLINE
     for block in read_blocks(page):
         reader.follow(block)
     reader.stop_serve()

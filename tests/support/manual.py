@@ -83,7 +83,7 @@ class Block:
         """The file that the block is the content of, or None."""
         if self.language == "csv":
             return "tasks.csv"
-        comment = re.match(r"# (\S+\.(?:toml|py))\n", self.text)
+        comment = re.match(r"(?:#|//) (\S+\.(?:toml|py|mjs))\n", self.text)
         return comment[1] if comment else None
 
     @property
