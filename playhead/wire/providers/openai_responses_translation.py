@@ -22,12 +22,12 @@ from playhead.schemas.messages import (
 from playhead.schemas.runs import Usage
 from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.options import find_output_limit
-from playhead.wire.providers.openai_common import parse_json_format, take_tool_options
+from playhead.wire.providers.openai_common import parse_json_format, parse_tool, take_tool_options
 from playhead.wire.translation.base import Translation
 from playhead.wire.translation.history import FOREIGN_THINKING, media_url, split_system
 from playhead.wire.translation.json_schemas import to_object_schema
 from playhead.wire.translation.writer import OutputPart, StreamWriter
-from playhead.wire.values import Json, as_dicts, as_str, drop_nulls, pop_path, to_text, without_keys
+from playhead.wire.values import Json, as_dict, as_dicts, as_str, drop_nulls, pop_path, to_text, without_keys
 
 _MIN_OUTPUT_LIMIT = 16
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "filter": "content_filter"}
@@ -138,7 +138,7 @@ class OpenAIResponsesTranslation(Translation):
 
     def take_options(self, request: ModelRequest, body: Json) -> ModelRequest:
         return replace(
-            take_tool_options(request, body),
+            take_tool_options(_with_additional_tools(request), body),
             json_format=parse_json_format(pop_path(body, "text.format")),
             wants_thinking="reasoning_effort" in request.parameters or bool(body.get("reasoning")),
         )
@@ -218,6 +218,20 @@ class OpenAIResponsesTranslation(Translation):
             document["status"] = "incomplete"
             document["incomplete_details"] = {"reason": outgoing.finish_reason_in(_INCOMPLETE_REASONS)}
         return document
+
+
+def _with_additional_tools(request: ModelRequest) -> ModelRequest:
+    """Move the tools that items of the history offer to the request's own tools. Codex offers its tools that way."""
+    tools = {(tool.namespace, tool.name): tool for tool in request.tools}
+    messages = []
+    for message in request.messages:
+        match message.parts:
+            case [OtherPart("additional_tools", item)]:
+                for definition in as_dicts(as_dict(item).get("tools")):
+                    tools |= {(tool.namespace, tool.name): tool for tool in parse_tool(definition)}
+            case _:
+                messages.append(message)
+    return replace(request, messages=tuple(messages), tools=tuple(tools.values()))
 
 
 def _write_input_item(part: Part, changes: RequestChanges) -> Json | None:

@@ -250,6 +250,13 @@ def test_a_request_that_would_lose_something_rules_the_candidate_out(route, path
     assert words in reason
 
 
+def test_tools_that_an_item_of_the_history_offers_are_translated(route):
+    proxy, _, b = route(model)
+    offer = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "get_weather"}]}
+    reply = proxy.post("/a/responses", {"input": [offer, {"role": "user", "content": "Hi"}]})
+    assert (len(b.seen[0].json["messages"]), reply.json["output"][0]["name"]) == (1, "get_weather")
+
+
 def test_without_translate_the_refusal_suggests_it(route):
     proxy, _, b = route(model, settings=TWO.replace("translate = true", "").replace('"first", ', ""))
     reply = proxy.post(MESSAGES, STREAM)
