@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from playhead.analysis.shell.commands import find_commands
 from playhead.analysis.telling_argument import find_telling_argument
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, STDIO
 from playhead.schemas.routing import Attempt
@@ -344,7 +345,10 @@ def step_name(step: Step) -> str:
 def step_label(step: Step) -> str:
     """Name a step so that it differs from its neighbours, as in "Bash: pytest -q"."""
     name = step_name(step)
-    if step.tool and (argument := find_telling_argument(step.tool.arguments)):
+    if not step.tool:
+        return name
+    commands = "; ".join(find_commands(step.tool.name, step.tool.arguments))
+    if argument := find_telling_argument(commands or step.tool.arguments):
         return f"{name}: {shorten(argument, _MAX_LABEL_ARGUMENT_CHARS)}"
     return name
 

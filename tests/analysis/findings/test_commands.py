@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from playhead.analysis.formatting import step_label
 from playhead.analysis.outline import Rounds
 from playhead.analysis.reading.tool_errors import CalledTool, read_outcome
 from playhead.analysis.why.errors import find_deciding_error
@@ -190,6 +191,7 @@ def test_each_command_of_a_script_fails_and_recovers_by_itself():
         ("exec(mypy) failed: exit code 1", False),
         ("exec(pytest) failed: exit code 1", True),
     ]
+    assert step_label(story.run().steps[1]) == "exec: rg; mypy; pytest; ls"
 
 
 def test_a_loop_is_seen_through_changing_timings():
