@@ -17,7 +17,9 @@ settings.load_profile("seeded")
 
 # The SDKs that run in this process must not find the developer's keys, base URLs or proxies.
 for name in list(os.environ):
-    if re.match(r"(AWS|OPENAI|ANTHROPIC|GOOGLE|GEMINI|AZURE|OTEL|PLAYHEAD(?!_TEST))_|.*_proxy$", name, re.IGNORECASE):
+    if re.match(
+        r"(AWS|OLLAMA|OPENAI|ANTHROPIC|GOOGLE|GEMINI|AZURE|OTEL|PLAYHEAD(?!_TEST))_|.*_proxy$", name, re.IGNORECASE
+    ):
         del os.environ[name]
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_EC2_METADATA_DISABLED="true")
 
