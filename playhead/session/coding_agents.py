@@ -1,7 +1,7 @@
 """Points a coding agent at the proxy when it takes its base URL from its own settings, and not from a variable.
 
 Playhead reads those settings to learn where the calls should go, and overrides them with an argument. It changes no
-file. A file that cannot be read counts as empty, since the agent itself will complain about it.
+file.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from playhead.schemas import jsontext
+from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import is_http_url
 from playhead.wire.values import Json, as_dict, as_str
 
@@ -70,14 +71,13 @@ def _find_codex_setting(command: Sequence[str], start: int, environment: Mapping
     files += [home / f"{name}.config.toml" for name, _ in _option_values(command, start, "--profile", "-p")]
     settings: dict[str, Any] = {}
     for file in files:
-        settings |= _flatten(_parse_toml(_read_text(file)))
+        settings |= _flatten(_read_toml(file))
 
     # The override follows the user's last one, because a subcommand's -c can displace one that comes before it.
     position = start
     for assignment, end in _option_values(command, start, "--config", "-c"):
         key, _, text = assignment.partition("=")
-        value = _parse_toml(f"value = {text}").get("value", text.strip())
-        settings |= _flatten({key.strip(): value})
+        settings |= _flatten({key.strip(): _parse_value(text)})
         position = end
 
     provider = settings.get("model_provider", "openai")
@@ -133,11 +133,20 @@ def _read_text(file: Path) -> str:
         return ""
 
 
-def _parse_toml(text: str) -> Json:
+def _read_toml(file: Path) -> Json:
+    """Read Codex's settings. Guessing at a broken file could send calls past the gateway that it names."""
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(_read_text(file))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise PlayheadError(f"cannot read Codex's base URL from {file}: {error}. Write it as TOML 1.0.") from None
+
+
+def _parse_value(text: str) -> Any:
+    """Read the value of a -c as Codex does: as TOML, or else as plain text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        return {}
+        return text.strip()
 
 
 def _flatten(table: Json, prefix: str = "") -> Json:

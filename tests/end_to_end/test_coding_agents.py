@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +102,12 @@ def test_a_real_change_misses_and_is_explained_once(replay, change, words):
     assert words in miss["received"]
     assert (miss["other_paths"], miss["ignore"], miss["ignore_paths"]) == ([], None, [])
     assert (done.stdout + done.stderr).count("If the change is intended") == 1
+
+
+def test_the_remedy_for_a_number_in_a_commands_output_works_when_pasted(replay):
+    done, _ = replay(exits=1, failure="1 failed in 12.5s")
+    remedy = re.search(r"If this is expected, add (.*)\. To continue", done.stderr)[1]
+    replay(*shlex.split(remedy), folder="third-folder", failure="1 failed in 0.07s")
 
 
 @pytest.mark.parametrize("client", ["claude", "codex"])

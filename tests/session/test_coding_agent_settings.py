@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from playhead.schemas.errors import PlayheadError
 from playhead.session.coding_agents import find_configured_urls, with_proxy_arguments
 
 OURS = "-c 'openai_base_url=\"http://proxy/openai\"'"
@@ -53,12 +54,13 @@ def test_the_url_in_codexs_settings_stays_the_upstream(options, url, key, enviro
     assert f'{key}="http://proxy/openai"' in with_proxy_arguments(command, environment)
 
 
-@pytest.mark.parametrize("content", [b"", b"\xff\x00[", b"[" * 10_000, b'{"env": 1}', b"openai_base_url = 1"])
-def test_settings_that_make_no_sense_count_as_empty(content, environment, tmp_path):
+@pytest.mark.parametrize("content", [b"\xff\x00[", b"a = " + b"[" * 10_000, b'openai_base_url = "http://ours'])
+def test_broken_settings_stop_codex_and_leave_claude_codes_command_alone(content, environment, tmp_path):
     (tmp_path / ".codex" / "config.toml").write_bytes(content)
     (tmp_path / ".claude" / "settings.json").write_bytes(content)
-    assert find_configured_urls(["codex"], tmp_path, environment) == {}
-    assert find_configured_urls(["claude"], tmp_path, environment) == {}
+    with pytest.raises(PlayheadError, match=r"cannot read Codex's base URL from .*config\.toml"):
+        find_configured_urls(["codex"], tmp_path, environment)
+    assert with_proxy_arguments(["claude"], environment, tmp_path) == ["claude"]
 
 
 def test_claude_code_gets_an_override_if_its_settings_have_a_url(environment, tmp_path):

@@ -24,7 +24,7 @@ features.apps = false
 """
 
 
-def create_project(folder, instructions="Keep functions short.", failure="1 failed"):
+def create_project(folder, instructions="Keep functions short.", failure="1 failed in 0.31s"):
     """Write a git repository whose test fails."""
     folder.mkdir(parents=True)
     (folder / "calc.py").write_text(BROKEN)
