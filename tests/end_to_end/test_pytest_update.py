@@ -159,5 +159,18 @@ def test_skipped_needs_no_tape():
     assert project.asked() == []
 
 
+def test_a_number_that_varies_is_cured_by_the_remedy_that_the_failure_names(project):
+    test = """
+def test_stamped(ask):
+    ask("Hello", meta={"create_time": time.time()})
+"""
+    project.write(test)
+    project.pytest("--playhead-update")
+    remedy = "ignore_paths=['meta.create_time']"
+    assert f"\nIf this value varies between runs, add {remedy}" in project.pytest(exits=1)
+    project.write(f"@pytest.mark.playhead({remedy}){test}")
+    project.pytest()
+
+
 def test_a_mistyped_mode_is_refused(project):
     assert "PLAYHEAD_RECORD is 'yes'. Set it to none, update or all." in project.pytest(exits=4, PLAYHEAD_RECORD="yes")

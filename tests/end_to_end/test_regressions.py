@@ -135,6 +135,15 @@ def test_a_suite_with_other_scripts_runs_in_an_ascii_locale(workspace, upstream)
     assert json.loads((workspace.folder / "report.json").read_bytes())["cases"][0]["tape"] == "磁带.jsonl"
 
 
+def test_a_case_adds_its_ignored_paths_to_the_suites(workspace, upstream):
+    workspace.record(upstream(says("Hi")), *SMALL_AGENT, "One")
+    (workspace.folder / "suite.toml").write_text(
+        f"command = {json.dumps([*SMALL_AGENT, 'Two'])}\nignore_paths = ['model']\n"
+        "case = [{ tape = 'trip.jsonl', ignore_paths = ['messages[*].content'] }, { tape = 'trip.jsonl' }]"
+    )
+    assert "2 cases: 1 passed, 1 failed" in workspace.cli("test", "suite.toml", exits=1).stdout
+
+
 def test_a_comparison_leaves_out_replays_is_stored_and_leads_to_a_diff(workspace, upstream):
     workspace.record(upstream(says("Yes")), *SMALL_AGENT, "Well?", options=["--tag", "set=a"])
     up = upstream(says("No"))

@@ -35,6 +35,7 @@ while True:
     messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": done.stdout.decode()}]
 subprocess.run(os.environ.get("THEN", ""), shell=True)
 """
+NO_OVERLAY = f'case "$*" in *--overlay-src*) echo Unknown option >&2; exit 1;; esac; exec {BWRAP} "$@"'
 COMMAND = [sys.executable, "-c", AGENT]
 FILES = {"calc.py": "a - b\n", "same.txt": "same\n", "old/one.txt": "1\n", "made again/two.txt": "2\n"}
 CHANGES = [
@@ -98,7 +99,7 @@ def project(workspace, upstream):
 def test_a_replay_changes_only_its_layer_and_lists_the_changes(project, has_overlay):
     env = {}
     if not has_overlay:
-        env["PATH"] = project.path_with_bwrap(f'case "$*" in *--overlay-src*) exit 1;; esac; exec {BWRAP} "$@"')
+        env["PATH"] = project.path_with_bwrap(NO_OVERLAY)
     report = project.home / "report.json"
     output = project.replay("--sandbox", "--repeat", 2, "--report", report, **env)
     assert "2 same, 0 different" in output
@@ -106,6 +107,14 @@ def test_a_replay_changes_only_its_layer_and_lists_the_changes(project, has_over
     assert "It does not protect temporary folders" in output
     assert json.loads(report.read_text())["sandbox"]["changed_files"] == CHANGES
     assert project.files() == FILES
+
+
+def test_a_project_too_large_to_copy_is_refused(project):
+    with (project.folder / "large").open("wb") as file:
+        file.truncate(3 * 10**9)
+    output = project.replay("--sandbox", exits=2, PATH=project.path_with_bwrap(NO_OVERLAY))
+    assert "which is over 2 GB" in output
+    assert "Unknown option" in output
 
 
 def test_parallel_cases_each_get_a_layer_of_their_own(project):

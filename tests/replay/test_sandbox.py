@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from playhead.replay.sandbox.bubblewrap import find_project
+from playhead.replay.sandbox.bubblewrap import _find_what_overlay_breaks, find_project
 from playhead.replay.sandbox.changes import find_changes
 
 
@@ -12,6 +12,14 @@ def test_the_project_is_the_repository_that_holds_the_folder(tmp_path):
     inner.mkdir(parents=True)
     (inner.parent / ".git").touch()  # as in a worktree
     assert find_project(inner) == inner.parent
+
+
+def test_a_writable_file_of_another_group_rules_out_an_overlay(tmp_path, monkeypatch):
+    (tmp_path / "shared.txt").touch()
+    status = (tmp_path / "shared.txt").stat()
+    monkeypatch.setattr(os, "geteuid", lambda: status.st_uid or 1)
+    monkeypatch.setattr(os, "getegid", lambda: status.st_gid + 1)
+    assert _find_what_overlay_breaks(tmp_path) == f"{tmp_path}/shared.txt belongs to another user or group"
 
 
 def test_modes_links_swapped_kinds_and_odd_names_are_changes(tmp_path):

@@ -15,6 +15,7 @@ from playhead.replay.matching.misses import (
     Miss,
     abbreviate,
     changed_lines,
+    spell_remedy,
     summarize_miss,
 )
 from playhead.replay.recordings import read_ended_run
@@ -90,8 +91,8 @@ def _quote(words: str) -> str:
 
 def _remedy(miss: Miss, caller: Caller) -> str:
     """Choose one remedy. A new tape would not cure a value that differs in every run, such as a time."""
-    if miss.ignore:
-        return f"If this value varies between runs, add {MISS_HINTS[caller].ignore % miss.ignore}."
+    if option := spell_remedy(miss, MISS_HINTS[caller]):
+        return f"If this value varies between runs, add {option}."
     return advise_update(caller)
 
 

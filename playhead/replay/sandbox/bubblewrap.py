@@ -13,6 +13,7 @@ guards hold as usual, and `playhead mcp` finds its replay. This guards against a
 import contextlib
 import os
 import shutil
+import stat
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -70,11 +71,13 @@ class Sandbox:
         """Create the layer for one replay, and remove it afterwards. Raises PlayheadError if there can be none."""
         with tempfile.TemporaryDirectory(prefix="playhead-", ignore_cleanup_errors=True) as name:
             scratch = Path(name).resolve()
-            layer = self._create_overlay(scratch / "overlay")
             # The trial has an overlay of its own, because the kernel may release one only some time after its use.
-            if _has_mounts_inside(self.project) or self._find_obstacle(self._create_overlay(scratch / "trial")):
-                layer = self._create_copy(scratch / "copy")
-            yield layer
+            obstacle = self._find_obstacle(self._create_overlay(scratch / "trial"))
+            obstacle = obstacle or _find_what_overlay_breaks(self.project)
+            if obstacle:
+                yield self._create_copy(scratch / "copy", obstacle)
+            else:
+                yield self._create_overlay(scratch / "overlay")
 
     def _create_overlay(self, folder: Path) -> "SandboxLayer":
         changes = folder / "changes"
@@ -85,7 +88,7 @@ class Sandbox:
         mount = ["--overlay-src", str(self.project), "--overlay", str(changes), str(work), str(self.project)]
         return SandboxLayer(self._command_prefix(mount), self.project, changes, is_copy=False)
 
-    def _create_copy(self, copy: Path) -> "SandboxLayer":
+    def _create_copy(self, copy: Path, why_no_overlay: str) -> "SandboxLayer":
         mount = ["--bind", str(copy), str(self.project)]
         layer = SandboxLayer(self._command_prefix(mount), self.project, copy, is_copy=True)
         (copy / self._folder.relative_to(self.project)).mkdir(parents=True)
@@ -95,7 +98,7 @@ class Sandbox:
                 "Let this user or container create namespaces, or replay in a throwaway container without the sandbox"
             )
 
-        advice = "Install bubblewrap 0.11 or newer, which needs no copy where the system allows an overlay"
+        advice = f"An overlay needs no copy, but takes bubblewrap 0.11 or newer, and failed here: {why_no_overlay}"
         if _is_larger_than(self.project, _MAX_COPIED_GB * 10**9):
             raise _refusal(
                 f"the sandbox would have to copy {self.project}, which is over {_MAX_COPIED_GB} GB. {advice}"
@@ -167,20 +170,41 @@ def _refusal(reason: str) -> PlayheadError:
     return PlayheadError(f"the replay was not started: {reason}.")
 
 
-def _has_mounts_inside(folder: Path) -> bool:
-    """Return whether another file system is mounted below a folder. An overlay would show an empty folder there."""
+def _find_what_overlay_breaks(project: Path) -> str | None:
+    """Describe a part of a project that would not work under an overlay as it does without one."""
     import psutil
 
-    mount_points = (Path(partition.mountpoint) for partition in psutil.disk_partitions(all=True))
-    return any(folder in mount_point.parents for mount_point in mount_points)
+    for partition in psutil.disk_partitions(all=True):
+        if project in Path(partition.mountpoint).parents:  # an overlay would show an empty folder there
+            return f"another file system is mounted at {partition.mountpoint}"
+
+    # Unless root mounts it, an overlay can change only files that have the user's own id and primary group.
+    if os.geteuid() == 0:
+        return None
+    own_ids = (os.geteuid(), os.getegid())
+    for path, status in _walk(project):
+        is_link = stat.S_ISLNK(status.st_mode)
+        if (status.st_uid, status.st_gid) != own_ids and not is_link and os.access(path, os.W_OK):
+            return f"{path} belongs to another user or group"
+    return None
+
+
+def _walk(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield everything below a folder that can be read, without following links."""
+    for parent, folders, files in os.walk(folder):
+        for name in [*folders, *files]:
+            path = Path(parent, name)
+            try:
+                status = path.lstat()
+            except OSError:
+                continue
+            yield path, status
 
 
 def _is_larger_than(folder: Path, max_bytes: int) -> bool:
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                total += Path(parent, name).lstat().st_size
+    for _, status in _walk(folder):
+        total += status.st_size
         if total > max_bytes:
             return True
     return False
