@@ -23,6 +23,7 @@ from playhead.formats.recording import Recording
 from playhead.formats.tape import read_tape, write_tape
 from playhead.replay.agent import CommandAgent
 from playhead.replay.call_budget import BudgetShare, SharedBudget
+from playhead.replay.matching.unmatched_paths import describe_unmatched_path
 from playhead.replay.options import ReplayContext, ReplayOptions
 from playhead.replay.recordings import check_playable, read_run_as_paid
 from playhead.replay.report import ReplayReport
@@ -182,6 +183,8 @@ def _replay(request: WorkerRequest) -> WorkerResult:
     with open_journal(agent, context, is_stored=options.is_live) as journal:
         judged = replay_and_judge(agent, journal)
     warnings = list(agent.warnings)
+    if judged.report.misses:  # a suite's paths need not all apply to a case that passes
+        warnings += map(describe_unmatched_path, judged.result.unmatched_paths)
     if request.save:
         warnings += save_replay(judged, Path(request.save), source, tape_path, request.is_for_tests).notes
     run = read_run_as_paid(judged.result.recording, agent.config)

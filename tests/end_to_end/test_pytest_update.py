@@ -51,7 +51,7 @@ class Project:
         return 200, JSON, completion(f"You said: {request.json['messages'][-1]['content']}")
 
     def write(self, tests):
-        (self.workspace.folder / "test_agent.py").write_text(HELPERS + tests)
+        (self.workspace.folder / "test_agent.py").write_text(HELPERS + tests, "utf-8")
 
     def pytest(self, *flags, exits=0, **env):
         self.provider.seen.clear()
@@ -164,12 +164,20 @@ def test_a_number_that_varies_is_cured_by_the_remedy_that_the_failure_names(proj
 def test_stamped(ask):
     ask("Hello", meta={"create_time": time.time()})
 """
-    project.write(test)
+    project.write(f"@pytest.mark.playhead(ignore_paths=['meta.time']){test}")
     project.pytest("--playhead-update")
     remedy = "ignore_paths=['meta.create_time']"
-    assert f"\nIf this value varies between runs, add {remedy}" in project.pytest(exits=1)
+    output = project.pytest(exits=1)
+    assert f"\nIf this value varies between runs, add {remedy}" in output
+    assert "the ignored path 'meta.time' matches nothing" in output
     project.write(f"@pytest.mark.playhead({remedy}){test}")
     project.pytest()
+
+
+def test_other_scripts_replay_in_an_ascii_locale(project):
+    project.write("@pytest.mark.playhead('磁带.jsonl')\ndef test_hello(ask):\n    ask('你好')\n")
+    project.pytest("--playhead-update")
+    assert "1 passed" in project.pytest(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
 
 
 def test_a_mistyped_mode_is_refused(project):

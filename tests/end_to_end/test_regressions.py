@@ -139,9 +139,12 @@ def test_a_case_adds_its_ignored_paths_to_the_suites(workspace, upstream):
     workspace.record(upstream(says("Hi")), *SMALL_AGENT, "One")
     (workspace.folder / "suite.toml").write_text(
         f"command = {json.dumps([*SMALL_AGENT, 'Two'])}\nignore_paths = ['model']\n"
-        "case = [{ tape = 'trip.jsonl', ignore_paths = ['messages[*].content'] }, { tape = 'trip.jsonl' }]"
+        "case = [{ tape = 'trip.jsonl', ignore_paths = ['messages[*].content'] }, "
+        "{ tape = 'trip.jsonl', ignore_paths = ['x'] }]"
     )
-    assert "2 cases: 1 passed, 1 failed" in workspace.cli("test", "suite.toml", exits=1).stdout
+    done = workspace.cli("test", "suite.toml", exits=1)
+    assert "2 cases: 1 passed, 1 failed" in done.stdout
+    assert "the ignored path 'x' matches nothing" in done.stderr
 
 
 def test_a_comparison_leaves_out_replays_is_stored_and_leads_to_a_diff(workspace, upstream):

@@ -11,6 +11,7 @@ from playhead.client.inner_calls import on_import
 from playhead.evals.suites.taped_test import TapedTest
 from playhead.proxy.aws import API_KEY_VARIABLE
 from playhead.replay.offline.preload.playhead_network_guard import check_open_connections, enforce
+from playhead.session.terminal import to_system_text
 
 
 @contextlib.contextmanager
@@ -90,8 +91,8 @@ def _set_environment(environment: Mapping[str, str]) -> Iterator[None]:
     previous = {name: os.environ[name] for name in changed if name in os.environ}
     if API_KEY_VARIABLE in os.environ and API_KEY_VARIABLE not in environment:  # The proxy sends it for boto3.
         previous[API_KEY_VARIABLE] = os.environ.pop(API_KEY_VARIABLE)
-    os.environ.update(changed)
     try:
+        os.environ.update({name: to_system_text(value) for name, value in changed.items()})
         yield
     finally:
         for name in changed:

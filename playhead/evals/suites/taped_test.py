@@ -23,6 +23,7 @@ from playhead.formats.tape import check_tape_path, read_tape
 from playhead.journal.writer import JournalWriter
 from playhead.replay.advice import Caller
 from playhead.replay.agent import ActiveReplay, CommandAgent
+from playhead.replay.matching.unmatched_paths import describe_unmatched_path, find_unmatched_paths
 from playhead.replay.mocks import mocks_from
 from playhead.replay.offline.network import Gateway
 from playhead.replay.options import ReplayContext, ReplayOptions, allowed_hosts
@@ -32,6 +33,7 @@ from playhead.replay.verdict import describe_blocked_hosts, verdict
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, as_tuple
 from playhead.session.session import SessionResult
+from playhead.session.terminal import to_system_text
 
 RecordMode = Literal["none", "update", "all"]
 """Which tapes are recorded: none, those that are missing or whose test fails, or all."""
@@ -84,7 +86,8 @@ class TapedTest:
         self.has_failed = False
         self.is_skipped = False
         """Whether the test was skipped or was expected to fail, so that its recording must not be saved."""
-        self.tape_path = file.parent / (tape or Path("tapes", file.stem, f"{_tape_stem(node_id)}.jsonl"))
+        tape = tape or Path("tapes", file.stem, f"{_tape_stem(node_id)}.jsonl")
+        self.tape_path = file.parent / to_system_text(os.fspath(tape))
         self.is_recording = mode == "all" or (mode == "update" and not self.tape_path.exists())
         self.tape_summary: str | None = None
         """What became of the tape, once a test that was being recorded has finished."""
@@ -110,7 +113,9 @@ class TapedTest:
             options = replace(options, live_from=1, mocks=options.mocks.for_recording())
         options.check()
         self._context = ReplayContext(dict(os.environ))
-        self._agent = CommandAgent(self._load_tape(), options, self._context)
+        self._ignore_paths = options.ignore_paths
+        self._tape = self._load_tape()
+        self._agent = CommandAgent(self._tape, options, self._context)
         self.warnings = self._agent.warnings
 
     @property
@@ -179,8 +184,17 @@ class TapedTest:
         if transport.complaints:
             return transport.complaints[0]
         if transport.player.misses:
-            return explain_test_miss(transport.player.misses[0], self._caller)
+            miss = explain_test_miss(transport.player.misses[0], self._caller)
+            return "\n".join([miss, *self._describe_unmatched_paths()])
         return None
+
+    def _describe_unmatched_paths(self) -> list[str]:
+        """Point out each of `ignore_paths` that matches nothing, since a mistake in it may be why the test missed."""
+        if not self._ignore_paths:
+            return []
+        steps = read_ended_run(self._tape, self._agent.config).steps
+        unmatched = find_unmatched_paths(self._ignore_paths, [self._tape, self.active.session.buffer.recording], steps)
+        return [f"Note: {describe_unmatched_path(path)}." for path in unmatched]
 
     def judge(self) -> str | None:
         """Return why the test must fail although its body has passed, or None if all is well."""
