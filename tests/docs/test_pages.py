@@ -39,6 +39,7 @@ def code_spans(text):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_option_that_a_page_names_exists(page):
     known = {"--help", "--api-key", "--build-arg", "--env-file", "--strict"}  # mostly those of other programs
+    known |= {"--full-trace", "--playhead-record", "--playhead-update"}  # pytest's
     app = typer.main.get_command(build_app())
     for command in (app, *app.commands.values()):
         for parameter in command.params:
