@@ -62,6 +62,11 @@ class SavedTest:
                 "The test passes as long as the agent does the same again, even if that is wrong. "
                 "Once you have fixed the agent, add `--update` to record the tape again with live calls."
             )
+        if any(step.from_span and step.api for step in run.steps):
+            yield (
+                "The run came as OpenTelemetry spans, which lack the exact bytes that your agent would be answered "
+                "with. Remove the suite's command, and run the test with `--model`."
+            )
         if is_from_engine(self._recorded):
             yield from self._list_replay_caveats()
 

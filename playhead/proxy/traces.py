@@ -5,11 +5,14 @@ which exporters retry. The recorder ignores the spans that it then gets twice.
 """
 
 import asyncio
+import logging
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from playhead.analysis.identity import identify
 from playhead.journal import credentials
 from playhead.journal.entries import Sink, SpanEntry
 from playhead.journal.scrub import Scrubber
@@ -21,14 +24,18 @@ from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH
 from playhead.schemas.exchange import Headers, Labels, get_header
 from playhead.schemas.spans import Span
 from playhead.wire.encoding import Decoder, TooLargeToDecodeError, UndecodableError
+from playhead.wire.neutral import Prompt
 from playhead.wire.spans.reading import build_exchange, describe_span, is_own_export
 from playhead.wire.spans.received import ReceivedSpan
 from playhead.wire.values import as_str, wrap_in_list
+
+log = logging.getLogger(__name__)
 
 _JSON = "application/json"
 _PROTOBUF = "application/x-protobuf"
 _HEADER_ATTRIBUTE = re.compile(r"http\.(?:request|response)\.header\.(.+)")
 _JSON_ATTRIBUTES = ("llm.invocation_parameters", "metadata", "input.value")
+_TURN_SECONDS = 0.0005
 _MAX_DOCUMENTS = 100
 _NOT_RECORDED = "the journal is full or cannot be written, so the spans were not recorded. Send them again later."
 
@@ -69,21 +76,41 @@ class TraceReceiver:
         from playhead.wire.spans import otlp
 
         is_json = _find_media_type(headers) == _JSON
-        export = otlp.decode_export(_decompress(body, headers, settings), is_json)
-        spans = [span for span in export.spans if not is_own_export(span)]
+        rejections = otlp.Rejections()
+        decoded = otlp.decode_spans(_decompress(body, headers, settings), is_json, rejections)
+        spans = [span for span in _take_turns(decoded) if not is_own_export(span)]
         if self._is_replay or settings.is_recorded_elsewhere:  # A replay's calls were paid for when they were recorded.
             spans = []
 
         # One span may quote a key that only another span reveals. A scrubber remembers a limited number of keys, so it
         # also learns each span's own keys again just before that span.
-        secrets = [list(_find_secrets(span)) for span in spans]
+        secrets = [list(_find_secrets(span)) for span in _take_turns(spans)]
         for found in secrets:
             scrubber.learn(found)
-        for span, found in zip(spans, secrets, strict=True):
+        for span, found in zip(_take_turns(spans), secrets, strict=True):
             scrubber.learn(found)
-            if self._sink.append(_build_entry(span, labels, settings, scrubber)) is False:
+            try:
+                entry = _build_entry(span, labels, settings, scrubber)
+            except Exception:  # A bug that one span triggers must not make the exporter drop the others.
+                log.exception("could not read span %s", span.id)
+                rejections.add("a span could not be read. The server's log has the details")
+                continue
+            if self._sink.append(entry) is False:
                 raise RefusedError(503, "not_recorded", _NOT_RECORDED)
-        return otlp.encode_reply(export, is_json)
+        return otlp.encode_reply(rejections, is_json)
+
+
+def _take_turns(spans: Iterable[ReceivedSpan]) -> Iterator[ReceivedSpan]:
+    """Yield spans, with regular pauses in which the event loop has the interpreter to itself.
+
+    Without them, the loop would wait 5 ms for this thread after each of its system calls.
+    """
+    pause_at = time.perf_counter() + _TURN_SECONDS
+    for span in spans:
+        yield span
+        if time.perf_counter() >= pause_at:
+            time.sleep(_TURN_SECONDS / 2)
+            pause_at = time.perf_counter() + _TURN_SECONDS
 
 
 async def send_otlp_refusal(refusal: RefusedError, connection: asgi.AsgiConnection) -> None:
@@ -157,6 +184,8 @@ def _scrub_span(span: Span, labels: Labels, scrubber: Scrubber) -> Span:
     def scrub_id(text: str | None) -> str | None:
         return scrubber.scrub_run_id(text) if text else None
 
+    named = Labels(user=scrub_id(span.user or labels.user), session=scrub_id(span.session or labels.session))
+    user, session = identify(named, Prompt())
     return replace(
         span,
         name=scrub(span.name, MAX_NAME_LENGTH),
@@ -164,6 +193,6 @@ def _scrub_span(span: Span, labels: Labels, scrubber: Scrubber) -> Span:
         error=scrub(span.error, MAX_NOTE_LENGTH, is_error=True) or None,
         query=scrub(span.query, MAX_NOTE_LENGTH) or None,
         documents=tuple(scrub(document, MAX_NOTE_LENGTH) for document in span.documents[:_MAX_DOCUMENTS]),
-        user=scrub_id(span.user or labels.user),
-        session=scrub_id(span.session or labels.session),
+        user=user,
+        session=session,
     )

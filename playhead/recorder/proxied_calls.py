@@ -64,6 +64,8 @@ class ProxiedCalls:
     def find_near(self, spans: Sequence[Span]) -> list[ProxiedCall]:
         """Return the stored calls whose time and output tokens fit any of these spans."""
         tokens = {span.call.output_tokens for span in spans if span.call}
+        if any(span.call and span.call.id for span in spans):  # An id finds its call however the tokens were counted.
+            tokens.add(None)
         known = []
         unknown = []
         for run, step in span_table.find_proxied_steps(self._database, widen(spans, MAX_CLOCK_DIFFERENCE), tokens):

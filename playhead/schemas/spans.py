@@ -16,6 +16,8 @@ from playhead.schemas.exchange import AwareDatetime, Event
 
 SpanKind = Literal["model", "tool", "retrieval", "agent", "other"]
 
+UNKNOWN_ARGUMENTS = "(not in the span)"
+"""Stands in for the arguments of a tool whose span has no content."""
 NO_CONTENT = "no-content"
 """The value of `UNCHECKED_TAG` on a model call whose span lacks its messages, or some of them."""
 NO_CONTENT_HINT = (

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from support import otlp
-from support.http import PATIENCE, Upstream
+from support.http import PATIENCE, Upstream, wait_for
 from support.processes import KEY, Workspace, support_program
-from support.provider import ANSWER, ARGUMENTS, model
+from support.provider import ANSWER, ARGUMENTS, model, question
 
 pytestmark = pytest.mark.slow
 
@@ -21,10 +21,10 @@ CONTENT = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "span_only"}
 class TracedSite:
     """A `serve` with a provider behind it, to which the traced agents have sent their spans."""
 
-    def __init__(self, workspace, provider):
+    def __init__(self, workspace, provider, **env):
         self.workspace = workspace
         self.provider = provider
-        self.serve = workspace.serve("--upstream", f"openai={provider.url}/v1")
+        self.serve = workspace.serve("--upstream", f"openai={provider.url}/v1", **env)
 
     def run_agents(self, *setups, **env):
         base_url = f"http://127.0.0.1:{self.serve.port}"
@@ -109,3 +109,32 @@ def test_a_retrieval_is_in_the_runs_tree_and_why_finds_a_failed_tool(traced):
     assert "    search guides “hotels in Rome”: retrieval, 1 document" in traced.workspace.cli("show", "trip").stdout
     assert "Zeta has 40 rooms." in traced.serve.get("/runs/trip").text
     assert "503" in traced.workspace.cli("why", "trip").stdout
+
+
+def test_an_evaluator_scores_a_run_of_spans_unless_it_has_no_content(traced):
+    traced.serve.post("/r/said/v1/traces", otlp.export(otlp.chat(1, [otlp.USER], otlp.DONE, trace="1" * 32)))
+    traced.serve.post("/r/unsaid/v1/traces", otlp.export(otlp.chat(1, trace="2" * 32)))
+    traced.serve.settle()
+    (traced.workspace.folder / "checks.py").write_text("def polite(run):\n    return 'Sorry' not in run.answers\n")
+    (traced.workspace.folder / "playhead.toml").write_text('evaluators.polite.python = "checks.py:polite"')
+    done = traced.workspace.cli("evaluate", "said", "unsaid", "--evaluator", "polite", exits=3)
+    assert "without its messages" in done.stdout + done.stderr
+    assert [traced.serve.api(f"runs/{run}")["passed"] for run in ("said", "unsaid")] == [True, None]
+
+
+def test_playheads_own_export_does_not_loop_back_in(workspace, upstream):
+    def send_back(request):
+        sent_back.append(site.serve.post("/v1/traces", request.body, {"content-type": "application/x-protobuf"}))
+        return 200, {}, b""
+
+    sent_back = []
+    collector = upstream(send_back)
+    site = TracedSite(
+        workspace, upstream(model), OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, OTEL_BSP_SCHEDULE_DELAY="50"
+    )
+    site.serve.post("/v1/traces", otlp.export(otlp.chat(1, [otlp.USER], otlp.DONE)))
+    site.serve.post("/openai/chat/completions", question())
+    wait_for(lambda: sent_back)
+    assert [reply.status for reply in sent_back] == [200]
+    assert collector.seen[0].body.count(b"playhead.step") == 1
+    assert [site.serve.api(f"runs/{run['id']}")["step_count"] for run in site.serve.api("runs")["runs"]] == [1, 1]

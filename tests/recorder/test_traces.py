@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from playhead.analysis.outline import outline
 from playhead.analysis.runs import read_run
 from playhead.analysis.span_tree import SpanRow, outline_with_spans
+from playhead.config.home import Home
 from playhead.formats.tape import read_tape
 from playhead.journal.writer import JournalWriter
+from playhead.recorder import deferred
 from playhead.recorder.deletion import delete_runs
 from playhead.recorder.recorder import Recorder
 from playhead.schemas.exchange import HOOK, Labels, now
@@ -121,6 +123,13 @@ def test_a_proxied_call_and_its_span_are_one_step(send, database, reported, head
 def test_a_similar_proxied_call_is_another_call(send, database, call):
     send(call, chat(1, [USER], DONE))
     assert [run.model_calls for run in listed_runs(database)] == [1, 1]
+
+
+@one_recorder
+def test_a_response_id_finds_its_call_although_the_tokens_were_counted_differently(send, database):
+    send(proxied(1))
+    send(chat(1, more={"gen_ai.response.id": "chatcmpl-1", "gen_ai.usage.output_tokens": 4}))
+    assert only_run(database).usage.output_tokens == 10
 
 
 @one_recorder
@@ -237,3 +246,28 @@ def test_a_run_of_spans_is_searched_taped_and_deleted_like_any_other(send, datab
     assert read_run(read_tape(tmp_path / "trip.jsonl"), Config(), now()) == run
     delete_runs(home, database, ["trip"])
     assert b"zeta" not in everything_in(database).lower()
+
+
+def test_instances_that_share_a_store_agree_on_one_run(database, tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "is_shared", True)
+    monkeypatch.setattr(deferred, "_MIN_ORIGIN_WAIT_SECONDS", 0)
+    homes = {name: Home(tmp_path / name) for name in "ab"}
+    for home in homes.values():
+        home.create()
+    recorders = {name: Recorder(home, database, Config()) for name, home in homes.items()}
+
+    def store(name, *spans):
+        with JournalWriter(homes[name]) as journal:
+            otlp.receive(*spans, sink=journal)
+        while recorders[name].take_batch():
+            pass
+
+    call = proxied(5, "Check it.", "Fine.")
+    store("a", LOOP[2], chat(5, more={"gen_ai.response.id": "chatcmpl-5"}))
+    store("b", *LOOP)
+    write(homes["b"], call)
+    store("b")
+    store("a", agent())
+    run = only_run(database)
+    assert (run.model_calls, run.shown_status) == (3, "clean")
+    assert (run.steps[2].parent, run.steps[3].id) == (run.steps[0].id, call.id)

@@ -84,6 +84,11 @@ def test_a_failed_call_gets_the_status_that_its_error_shows(error, error_type, s
     assert (step.status, step.error.kind, step.error.message) == (status, kind, error)
 
 
+@pytest.mark.parametrize(("written", "read"), [("FinishReason.STOP", "STOP"), ("tool-calls", "tool_calls")])
+def test_a_finish_reason_gets_its_usual_spelling(written, read):
+    assert step_of(chat(1, more={"gen_ai.response.finish_reasons": [written]})).finish_reason == read
+
+
 def test_embeddings_are_priced_without_output_tokens():
     attributes = {
         "gen_ai.operation.name": "embeddings",

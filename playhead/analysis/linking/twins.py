@@ -14,7 +14,7 @@ from playhead.analysis.digests import short_hash
 from playhead.analysis.linking.tool_traffic import NameMatch, match_name, normalize_name
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.readings import Reading
-from playhead.schemas.spans import CallDigest, Span
+from playhead.schemas.spans import UNKNOWN_ARGUMENTS, CallDigest, Span
 
 MAX_CLOCK_DIFFERENCE = timedelta(minutes=1)
 _USUAL_CLOCK_DIFFERENCE = timedelta(seconds=1)
@@ -37,10 +37,11 @@ def digest_call(reading: Reading, response_id: str | None) -> CallDigest:
     """Reduce a model's or a tool's step to what another report of the same call would share with it."""
     step = reading.step
     if tool := step.tool:
+        has_arguments = tool.arguments and tool.arguments != UNKNOWN_ARGUMENTS
         return CallDigest(
             names=(tool.name,),
             id=short_hash(tool.call_id) if tool.call_id else "",
-            asked=short_hash(canonical(tool.arguments)) if tool.arguments else "",
+            asked=short_hash(canonical(tool.arguments)) if has_arguments else "",
             has_failed=step.error is not None and not tool.guess,
         )
     said = [*step.text.split(), *(f"{call.name} {canonical(call.arguments)}" for call in step.tool_calls)]

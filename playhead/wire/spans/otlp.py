@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
@@ -31,49 +31,55 @@ _TRACE_ID_BYTES = 16
 _SPAN_ID_BYTES = 8
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LATEST_NANOSECONDS = 4 * 10**18  # in 2096. The store's dates end soon after.
-_MAX_REASON_LENGTH = 200
 
 
-class DecodedExport:
-    """The spans of one request, and the count of those that could not be read."""
+class Rejections:
+    """The spans of one request that could not be read."""
 
     def __init__(self) -> None:
-        self.spans: list[ReceivedSpan] = []
-        self.rejected = 0
+        self.count = 0
         self.reason = ""
-        """Why the first span was rejected."""
+        """Why the first of them was rejected."""
 
-    def reject(self, reason: str) -> None:
-        self.rejected += 1
-        self.reason = self.reason or reason[:_MAX_REASON_LENGTH]
-
-    def add(self, span: trace_pb2.Span, scope: str, resource: Json) -> None:
-        if len(span.trace_id) != _TRACE_ID_BYTES or not any(span.trace_id):
-            self.reject("a span's trace id must have 16 bytes, which are 32 hex digits in JSON")
-        elif len(span.span_id) != _SPAN_ID_BYTES or not any(span.span_id):
-            self.reject("a span's id must have 8 bytes, which are 16 hex digits in JSON")
-        elif not 0 < span.start_time_unix_nano < _LATEST_NANOSECONDS or span.end_time_unix_nano > _LATEST_NANOSECONDS:
-            self.reject("a span's start and end must be times in nanoseconds since 1970")
-        else:
-            self.spans.append(_read_span(span, scope, resource))
+    def add(self, reason: str) -> None:
+        self.count += 1
+        self.reason = self.reason or reason
 
 
-def decode_export(body: bytes, is_json: bool) -> DecodedExport:
+class _SpanInContext(NamedTuple):
+    """A span with the name of its instrumentation and the attributes of its resource."""
+
+    span: trace_pb2.Span
+    scope: str
+    resource: Json
+
+
+def decode_spans(body: bytes, is_json: bool, rejections: Rejections) -> Iterator[ReceivedSpan]:
     """Decode a request. One bad span does not affect the others. Raises `PlayheadError` if the whole body is bad."""
-    export = DecodedExport()
-    if is_json:
-        _decode_json(body, export)
-    else:
-        _decode_protobuf(body, export)
-    return export
+    decoded = _decode_json(body, rejections) if is_json else _decode_protobuf(body)
+    for span, scope, resource in decoded:
+        if problem := _find_problem(span):
+            rejections.add(problem)
+        else:
+            yield _read_span(span, scope, resource)
 
 
-def encode_reply(export: DecodedExport, is_json: bool) -> bytes:
+def _find_problem(span: trace_pb2.Span) -> str | None:
+    if len(span.trace_id) != _TRACE_ID_BYTES or not any(span.trace_id):
+        return "a span's trace id must have 16 bytes, which are 32 hex digits in JSON"
+    if len(span.span_id) != _SPAN_ID_BYTES or not any(span.span_id):
+        return "a span's id must have 8 bytes, which are 16 hex digits in JSON"
+    if not 0 < span.start_time_unix_nano < _LATEST_NANOSECONDS or span.end_time_unix_nano > _LATEST_NANOSECONDS:
+        return "a span's start and end must be times in nanoseconds since 1970"
+    return None
+
+
+def encode_reply(rejections: Rejections, is_json: bool) -> bytes:
     """Write the response to a request that was accepted, in whole or in part."""
     reply = ExportTraceServiceResponse()
-    if export.rejected:
-        reply.partial_success.rejected_spans = export.rejected
-        reply.partial_success.error_message = f"playhead: {export.reason}"
+    if rejections.count:
+        reply.partial_success.rejected_spans = rejections.count
+        reply.partial_success.error_message = f"playhead: {rejections.reason}"
     if is_json:
         return jsontext.dumps(json_format.MessageToDict(reply))
     return bytes(reply.SerializeToString())
@@ -87,7 +93,7 @@ def encode_error(message: str, is_json: bool) -> bytes:
     return bytes(status.SerializeToString())
 
 
-def _decode_protobuf(body: bytes, export: DecodedExport) -> None:
+def _decode_protobuf(body: bytes) -> Iterator[_SpanInContext]:
     try:
         request = ExportTraceServiceRequest.FromString(body)
     except DecodeError:
@@ -98,10 +104,10 @@ def _decode_protobuf(body: bytes, export: DecodedExport) -> None:
         resource = _read_attributes(resource_spans.resource.attributes)
         for scope_spans in resource_spans.scope_spans:
             for span in scope_spans.spans:
-                export.add(span, scope_spans.scope.name, resource)
+                yield _SpanInContext(span, scope_spans.scope.name, resource)
 
 
-def _decode_json(body: bytes, export: DecodedExport) -> None:
+def _decode_json(body: bytes, rejections: Rejections) -> Iterator[_SpanInContext]:
     document = jsontext.loads_or_none(body)
     groups = camel_case_keys(document).get("resourceSpans")
     if document != {} and not isinstance(groups, list):
@@ -113,9 +119,9 @@ def _decode_json(body: bytes, export: DecodedExport) -> None:
                 span = _parse_json_span(fields)
             except (json_format.ParseError, ValueError, TypeError, RecursionError):
                 # The parser's own message may quote a value, and so a credential.
-                export.reject("a span does not have the form of OTLP's JSON, in which ids are written in hex")
+                rejections.add("a span does not have the form of OTLP's JSON, in which ids are written in hex")
             else:
-                export.add(span, scope, resource)
+                yield _SpanInContext(span, scope, resource)
 
 
 def _iter_json_spans(group: Json) -> Iterator[tuple[str, Json]]:

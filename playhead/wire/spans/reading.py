@@ -14,7 +14,7 @@ from playhead.schemas.events import MAX_NAME_LENGTH
 from playhead.schemas.exchange import HOOK, Exchange, Fault, Headers, Labels, Request, Response
 from playhead.schemas.runs import UNCHECKED_TAG
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS
-from playhead.schemas.spans import NO_CONTENT, Span, SpanKind
+from playhead.schemas.spans import NO_CONTENT, UNKNOWN_ARGUMENTS, Span, SpanKind
 from playhead.wire.errors import infer_status
 from playhead.wire.providers import otel
 from playhead.wire.spans import messages
@@ -149,9 +149,10 @@ def _build_response(status: int, body: Json) -> Response:
 
 def _build_tool_call(span: ReceivedSpan) -> tuple[Request, Response]:
     name = span.get_text("gen_ai.tool.name", "tool.name") or span.name.removeprefix("execute_tool ")
+    arguments = span.get("gen_ai.tool.call.arguments", "tool_arguments", "input.value")
     call = drop_nulls(
         name=name,
-        arguments=parse_arguments(span.get("gen_ai.tool.call.arguments", "tool_arguments", "input.value")),
+        arguments=UNKNOWN_ARGUMENTS if arguments is None else parse_arguments(arguments),
         call_id=span.get_text("gen_ai.tool.call.id", "tool_call.id", "tool.id"),
     )
     outcome = drop_nulls(result=span.get("gen_ai.tool.call.result", "tool_response", "output.value"))
@@ -204,7 +205,7 @@ def _build_model_call(span: ReceivedSpan) -> tuple[Request, Response, bool]:
             has_content,
         )
     answer = drop_nulls(
-        id=span.get_text("gen_ai.response.id") or optional_str(as_dict(span.get_json("output.value")).get("id")),
+        id=_find_response_id(span),
         model=responding_model,
         output=output or [{"role": "assistant"}],
         finish_reason=_find_finish_reason(span, output or []),
@@ -226,11 +227,19 @@ def _read_usage(span: ReceivedSpan) -> Json:
     return drop_nulls(**{name: span.get_count(*attributes) for name, attributes in _USAGE_ATTRIBUTES.items()})
 
 
+def _find_response_id(span: ReceivedSpan) -> str | None:
+    """Return the response's id. OpenInference has no attribute for it, but keeps the SDK's whole response."""
+    response = as_dict(span.get_json("output.value"))
+    return span.get_text("gen_ai.response.id") or optional_str(response.get("id") or response.get("response_id"))
+
+
 def _find_finish_reason(span: ReceivedSpan, choices: list[Json]) -> str | None:
     reasons = [choice.get("finish_reason") for choice in choices[:1]]
     reasons += as_list(span.get_json("gen_ai.response.finish_reasons"))
     reasons.append(span.get("llm.finish_reason"))
-    return next(filter(None, map(optional_str, reasons)), None)
+    reason = next(filter(None, map(as_str, reasons)), "")
+    # Some instrumentations write an enum's name, as in `FinishReason.STOP`, or a spelling such as `tool-calls`.
+    return reason.rpartition(".")[2].replace("-", "_") or None
 
 
 def _find_error_status(span: ReceivedSpan, message: str) -> int:
