@@ -78,14 +78,18 @@ def test_a_miss_leads_with_the_changed_words_and_update_records_only_that_tape(p
 
 def test_offline_means_offline_and_nothing_passes_by_mistake(project, upstream):
     provider = upstream(model)
-    project.write("agent.test.js", IMPORTS + WARM)
+    lost_result = """import { tool } from "playhead";
+        const find = tool("find", () => new (class Room {})());
+        test("lost result", recorded(async () => ask(await find().then(() => "Found.", String))));
+        """
+    project.write("agent.test.js", IMPORTS + lost_result + WARM)
     project.vitest(provider=provider, PLAYHEAD_RECORD="all")
     project.tool_runs()
     project.write(
         "agent.test.js",
         IMPORTS
+        + lost_result
         + """import http from "node:http";
-        import { tool } from "playhead";
         const tape = "tapes/agent.test/warm.jsonl";
         const warm = () => ask("Is Rome warm?");
         const url = `${process.env.OPENAI_BASE_URL}/models`;
@@ -129,7 +133,8 @@ def test_offline_means_offline_and_nothing_passes_by_mistake(project, upstream):
         "new connection": f'add allowNetwork: ["127.0.0.1:{provider.server_port}"] to the options of recorded()',
         "open connection": "which an offline replay blocks",
         "swallowed": "PLAYHEAD_RECORD=update",
-        "skipped call": "made no call",
+        "skipped call": "made no call through Playhead. Import playhead/vitest before",
+        "lost result": "find cannot be replayed: its outcome held an instance of Room",
         "own assertion": "to be 'cold'",
         "mock": "no signal",
         "mock of a date": "not a value that JSON can hold",

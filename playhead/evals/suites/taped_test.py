@@ -38,10 +38,10 @@ from playhead.session.terminal import to_system_text
 RecordMode = Literal["none", "update", "all"]
 """Which tapes are recorded: none, those that are missing or whose test fails, or all."""
 
-_NO_CALL = (
-    "the test made no call through Playhead. Let the client take its base_url from the environment, or add that URL "
-    "as an upstream in playhead.toml."
-)
+_REDIRECT_ADVICE: dict[Caller, str] = {
+    "pytest": "Let the client take its base_url from the environment",
+    "vitest": "Import playhead/vitest before the client is created. Let the client take its URL from the environment",
+}
 
 
 def read_record_mode(environment: Mapping[str, str]) -> RecordMode:
@@ -183,6 +183,9 @@ class TapedTest:
         transport = self.active.transport
         if transport.complaints:
             return transport.complaints[0]
+        # An agent passes a hook's error on to the model, so a miss may be only the result of this.
+        if restore_failures := self.active.session.app.agent_routes.restore_failures:
+            return f"{restore_failures[0]}."
         if transport.player.misses:
             miss = explain_test_miss(transport.player.misses[0], self._caller)
             return "\n".join([miss, *self._describe_unmatched_paths()])
@@ -201,7 +204,8 @@ class TapedTest:
         self._was_judged = True
         ended = self.active.session.finish(0, b"")
         if not self.active.transport.steps and not len(ended.recording):
-            return self.explain_first_refusal() or _NO_CALL
+            advice = f"{_REDIRECT_ADVICE[self._caller]}, or add that URL as an upstream in playhead.toml."
+            return self.explain_first_refusal() or f"the test made no call through Playhead. {advice}"
         if self.is_recording:
             self._recorded = ended
             return self._find_flaw(ended)
