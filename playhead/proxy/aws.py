@@ -78,7 +78,7 @@ class AwsProfile:
         if not _has_botocore():
             raise SigningError(
                 "a call to Bedrock must be signed again, which needs botocore. Install Playhead with the extra "
-                "`bedrock` (pip install 'playhead[bedrock]'), or use a Bedrock API key in AWS_BEARER_TOKEN_BEDROCK"
+                "`bedrock` (pip install botocore), or use a Bedrock API key in AWS_BEARER_TOKEN_BEDROCK"
             )
         access_key = self._environment.get("AWS_ACCESS_KEY_ID")
         secret_key = self._environment.get("AWS_SECRET_ACCESS_KEY")

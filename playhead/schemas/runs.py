@@ -162,7 +162,7 @@ class Step(Struct, frozen=True, kw_only=True):
     from_span: bool = False
     """Whether the step was rebuilt from an OpenTelemetry span, so that Playhead does not have its exact bytes."""
     api: Api | None = None
-    """The API of a model call: `openai-chat`, `openai-responses`, `anthropic`, `gemini` or `openai-embeddings`."""
+    """The API of a model call, such as `openai-chat`, `anthropic` or `bedrock`. It is `otel` for a span."""
     model: str | None = None
     """The model, as the response names it."""
     requested_model: str | None = None

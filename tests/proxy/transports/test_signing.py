@@ -128,7 +128,7 @@ def test_nothing_that_signs_a_call_is_recorded(start):
 def test_without_botocore_the_error_names_the_extra_and_keys_still_work(start, monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore", None)
     proxy, _ = start()
-    assert "playhead[bedrock]" in proxy.post(PATH, QUESTION, signed_by(ACCESS_KEY)).json["message"]
+    assert "pip install botocore" in proxy.post(PATH, QUESTION, signed_by(ACCESS_KEY)).json["message"]
     assert proxy.post(PATH, QUESTION, {"authorization": f"Bearer {API_KEY}"}).status == 200
 
 
