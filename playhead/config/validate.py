@@ -277,9 +277,10 @@ def _route_problems(route: Route, config: Config) -> Iterator[str]:
 
 
 def _api_problems(apis: Sequence[str]) -> Iterator[str]:
+    known = [name for name, provider in PROVIDERS.items() if provider.is_callable]
     for api in apis:
-        if api not in PROVIDERS:
-            yield f"names an API that Playhead does not know. {suggest_name(api, PROVIDERS, 'choices')}"
+        if api not in known:
+            yield f"names an API that Playhead does not know. {suggest_name(api, known, 'choices')}"
 
 
 def _handoff_problems(handoff: HandoffSettings) -> Iterator[str]:

@@ -37,6 +37,7 @@ def load(tmp_path):
         (ROUTE + 'when = { key = "sk-secret" }', "sha256sum"),
         ('[upstreams.openai]\napi_key_env = "sk-secret"', "name of a variable"),
         (ROUTE + 'when = { api = "antropic" }', "Did you mean anthropic"),
+        ('[upstreams.openai]\napi = "otel"', "names an API that Playhead does not know"),
         ('[upstreams.openai]\napi = ["openai-chat", "gemeni"]', "upstreams.openai.api .*Did you mean gemini"),
         ('[handoff]\nwebhook = "sk-secret"', "not a URL"),
         ('[handoff]\nbody = { text = "{couse}" }', "cause"),
