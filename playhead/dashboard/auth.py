@@ -26,6 +26,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from playhead.dashboard.logins import LOGIN_LIFETIME, Logouts, new_login, read_login_id
+from playhead.dashboard.permissions import set_caller
 from playhead.dashboard.routing import FormFields, error_response, is_for_programs
 from playhead.dashboard.templating import render_login
 from playhead.proxy.access import (
@@ -39,6 +40,7 @@ from playhead.proxy.access import (
     origin_host,
 )
 from playhead.proxy.asgi import PEER
+from playhead.schemas.callers import OWNER
 from playhead.schemas.exchange import now
 from playhead.store.owner import ROUTES, SECRET_HEADER
 
@@ -109,6 +111,7 @@ class AuthMiddleware:
         path = request.scope["path"]
         if _is_public(path):
             return None
+        set_caller(request, OWNER)
         if self._access.token:
             return await self._check_token_or_login(request, self._access.token, sender)
         # Prometheus runs as another OS user, and the metrics hold no prompts.

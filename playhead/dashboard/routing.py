@@ -1,6 +1,7 @@
 """The decorators that register routes, and the parameters and responses that routes share.
 
 A route function returns a msgspec struct. The registry encodes that as JSON, or renders it with a page's template.
+Every route needs a `Permission`. Unless its `needs` says otherwise, that is READ for GET, and MANAGE for the rest.
 """
 
 import asyncio
@@ -16,9 +17,11 @@ from msgspec import Struct
 from starlette.routing import Match
 from starlette.types import Scope as AsgiScope
 
+from playhead.dashboard.permissions import PermissionCheck, default_permission
 from playhead.dashboard.services import Services, get_services
 from playhead.dashboard.templating import render_page
 from playhead.schemas import jsontext
+from playhead.schemas.callers import Permission
 from playhead.schemas.events import MAX_POST_BYTES
 from playhead.store.filters import Scope
 from playhead.store.owner import ROUTES
@@ -42,6 +45,8 @@ class Operation(NamedTuple):
     """The type of the request's body, or None if it has none."""
     stable: bool
     """Whether later releases keep the route working. An unstable route returns a page's data, and changes with it."""
+    needs: Permission
+    """What the caller's role must allow."""
 
 
 class RouteRegistry:
@@ -52,24 +57,36 @@ class RouteRegistry:
         self.operations: list[Operation] = []
         self._group = group
 
-    def get(self, path: str, *, stable: bool = True, own_threads: bool = False) -> Callable[[_Function], _Function]:
+    def get(
+        self, path: str, *, stable: bool = True, own_threads: bool = False, needs: Permission = Permission.READ
+    ) -> Callable[[_Function], _Function]:
         """Register a GET route of the API.
 
         With `own_threads` it runs outside the usual thread pool, which pages can exhaust while they wait for the store.
         """
-        return functools.partial(self._add_api_route, "GET", path, stable=stable, own_threads=own_threads)
+        return functools.partial(self._add_api_route, "GET", path, needs=needs, stable=stable, own_threads=own_threads)
 
     def post(
-        self, path: str, *, takes: type | None, status: int = 201, stable: bool = True
+        self,
+        path: str,
+        *,
+        takes: type | None,
+        status: int = 201,
+        stable: bool = True,
+        needs: Permission = Permission.MANAGE,
     ) -> Callable[[_Function], _Function]:
         """Register a POST route of the API. The function parses its own body, which `takes` only documents."""
-        return functools.partial(self._add_api_route, "POST", path, takes=takes, status=status, stable=stable)
+        return functools.partial(
+            self._add_api_route, "POST", path, needs=needs, takes=takes, status=status, stable=stable
+        )
 
     def delete(self, path: str) -> Callable[[_Function], _Function]:
         """Register a DELETE route of the API. It runs outside the usual thread pool, since it may take long."""
-        return functools.partial(self._add_api_route, "DELETE", path, own_threads=True)
+        return functools.partial(self._add_api_route, "DELETE", path, needs=Permission.MANAGE, own_threads=True)
 
-    def page(self, path: str, template: str, *, stable: bool = False) -> Callable[[_Function], _Function]:
+    def page(
+        self, path: str, template: str, *, stable: bool = False, needs: Permission = Permission.READ
+    ) -> Callable[[_Function], _Function]:
         """Register a page, and a GET route for the same data under /api. The template gets the data as `view`."""
 
         def register(function: _Function) -> _Function:
@@ -81,18 +98,19 @@ class RouteRegistry:
 
             request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_ONLY, annotation=Request)
             _set_parameters(endpoint, [request, *inspect.signature(function).parameters.values()])
-            self.router.add_api_route(path, endpoint, methods=["GET"], include_in_schema=False)
-            return self._add_api_route("GET", f"/api{path}", function, stable=stable)
+            self.unlisted("GET", path, needs=needs)(endpoint)
+            return self._add_api_route("GET", f"/api{path}", function, needs=needs, stable=stable)
 
         return register
 
-    def unlisted(self, method: str, path: str) -> Callable[[_Function], _Function]:
+    def unlisted(self, method: str, path: str, *, needs: Permission | None = None) -> Callable[[_Function], _Function]:
         """Register a route that the API reference leaves out. The function returns a `Response`."""
-        return self.router.api_route(path, methods=[method], include_in_schema=False)
+        check = PermissionCheck(needs or default_permission(method))
+        return self.router.api_route(path, methods=[method], dependencies=[Depends(check)], include_in_schema=False)
 
-    def private(self, method: str, path: str) -> Callable[[_Function], _Function]:
+    def private(self, method: str, path: str, *, needs: Permission | None = None) -> Callable[[_Function], _Function]:
         """Register an unlisted route under /_pages, for a page's script to call."""
-        return self.unlisted(method, _PRIVATE_PREFIX + path)
+        return self.unlisted(method, _PRIVATE_PREFIX + path, needs=needs)
 
     def _add_api_route(
         self,
@@ -100,6 +118,7 @@ class RouteRegistry:
         path: str,
         function: _Function,
         *,
+        needs: Permission,
         status: int = 200,
         takes: type | None = None,
         stable: bool = True,
@@ -120,6 +139,7 @@ class RouteRegistry:
             path,
             endpoint,
             methods=[method],
+            dependencies=[Depends(PermissionCheck(needs))],
             tags=[self._group],
             summary=summary,
             description=description.strip(),
@@ -128,7 +148,7 @@ class RouteRegistry:
 
         documented_path = path.replace(":path", "")
         self.operations.append(
-            Operation(method, documented_path, self._group, status, signature.return_annotation, takes, stable)
+            Operation(method, documented_path, self._group, status, signature.return_annotation, takes, stable, needs)
         )
         return function
 

@@ -19,6 +19,7 @@ from playhead.analysis.version_measures import ENDED_STATUSES, FAILED_STATUSES
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup
+from playhead.dashboard.permissions import find_caller
 from playhead.dashboard.row_links import build_url, fixed_period
 from playhead.dashboard.services import Services, get_services
 from playhead.evals.experiments.advice import format_percentage, format_signed_percentage
@@ -44,6 +45,7 @@ from playhead.render.version_text import (
     format_version_conclusion,
     format_version_reasons,
 )
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
@@ -60,8 +62,11 @@ def render_page(
 ) -> Response:
     """Render a page, with any warnings about the server. `json_url` is where the API has the same data."""
     services = get_services(request)
+    caller = find_caller(request)
     html = _jinja.get_template(template).render(
         values,
+        caller=caller,
+        may_manage=bool(caller and caller.may(Permission.MANAGE)),
         json_url=json_url,
         query=request.query_params,
         links=getattr(request.state, "links", None),  # see `FigureScope`

@@ -17,6 +17,7 @@ from playhead.dashboard.templating import quote_segment, render_page
 from playhead.recorder import interventions
 from playhead.recorder.deletion import Deletion, plan_deletion
 from playhead.recorder.on_demand import delete_permanently
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import Name, NoteText, Resolved, Scored, ScoreRemoved, Stopped, parse_posted_body
 from playhead.schemas.runs import Run, RunSummary, Score
@@ -46,7 +47,7 @@ class NewScore(Struct, frozen=True):
     """The id of one of the run's steps, to score only that step."""
 
 
-@routes.post("/api/runs/{id:path}/scores", takes=NewScore)
+@routes.post("/api/runs/{id:path}/scores", takes=NewScore, needs=Permission.SCORE)
 def score(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
     """Score a run or one of its steps, as a person.
 
