@@ -26,6 +26,7 @@ from playhead.schemas.exchange import Event, Exchange, Fault, Headers, Labels, R
 from playhead.schemas.headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
+from playhead.schemas.projects import without_project
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.runs import JUDGED_RUN_TAG
 from playhead.schemas.settings import without_userinfo
@@ -181,6 +182,11 @@ class Scrubber:
         """Scrub a run's label. A redacted label gets a hash, because otherwise labels that are redacted to the same
         text would merge into one run.
         """
+        label = without_project(run)
+        project_prefix = run.removesuffix(label)  # It stays whole, or a pattern could move the run to another project.
+        return project_prefix + self._scrub_name(label)
+
+    def _scrub_name(self, run: str) -> str:
         if _GENERATED_RUN_ID.fullmatch(run):  # An id that Playhead made says nothing about anyone.
             return run
         label = run
@@ -345,6 +351,7 @@ class Scrubber:
             # Like a run's label, a redacted id keeps a hash, so that different users stay apart.
             user=_scrub_if_set(labels.user, self.scrub_run_id),
             session=_scrub_if_set(labels.session, self.scrub_run_id),
+            project=labels.project,
         )
 
     def _scrub_json(self, value: Any, depth_left: int) -> Any:

@@ -16,6 +16,7 @@ from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import UpstreamRequest
 from playhead.schemas.exchange import Headers, Labels, Request, find_run_id_problem, get_header
 from playhead.schemas.messages import Api
+from playhead.schemas.projects import DEFAULT_PROJECT, run_id_in
 from playhead.schemas.routing import Candidate
 from playhead.schemas.settings import Upstream, without_userinfo
 from playhead.wire.options import retarget_body
@@ -47,17 +48,18 @@ class RequestTarget(Struct, frozen=True):
     labels: Labels
 
 
-def parse_target(path: str, query: str, label_headers: Headers) -> RequestTarget:
-    """Parse a path such as `/r/RUN/openai/chat/completions`, together with the `x-playhead-*` headers."""
-    labels = _parse_labels(dict(label_headers))
+def parse_target(path: str, query: str, label_headers: Headers, project: str = DEFAULT_PROJECT) -> RequestTarget:
+    """Parse a path such as `/r/RUN/openai/chat/completions`, together with the `x-playhead-*` headers.
+
+    `project` is the caller's. Whatever the run label says, it names a run of that project.
+    """
+    labels = _parse_labels(dict(label_headers), project)
     if path.startswith("/r/"):
         run_in_path, _, rest = path.removeprefix("/r/").partition("/")
         labels = replace(labels, run=labels.run or unquote(run_in_path))
         path = f"/{rest}"
     if labels.run is not None:
-        problem = find_run_id_problem(labels.run)
-        if problem:
-            raise BadTargetError(f"the run label cannot be used: {problem}.")
+        labels = replace(labels, run=_resolve_run_label(labels.run, project))
 
     upstream, slash, rest = path[1:].partition("/")
     if _PARENT_SEGMENT.search(rest):
@@ -65,7 +67,16 @@ def parse_target(path: str, query: str, label_headers: Headers) -> RequestTarget
     return RequestTarget(upstream, _with_query(slash + rest, query), labels)
 
 
-def _parse_labels(headers: dict[str, str]) -> Labels:
+def _resolve_run_label(label: str, project: str) -> str:
+    """Return the id of the run that a label names. Raises `BadTargetError`."""
+    run = run_id_in(project, label)
+    problem = find_run_id_problem(run)
+    if problem:
+        raise BadTargetError(f"the run label cannot be used: {problem}.")
+    return run
+
+
+def _parse_labels(headers: dict[str, str], project: str) -> Labels:
     decode = unquote if headers.get("x-playhead-encoding") == "percent" else str
 
     def read_label(name: str) -> str | None:
@@ -83,6 +94,7 @@ def _parse_labels(headers: dict[str, str]) -> Labels:
         reason=read_label("x-playhead-reason"),
         user=read_label("x-playhead-user"),
         session=read_label("x-playhead-session"),
+        project=project,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from playhead.schemas.projects import DEFAULT_PROJECT, without_project
 from playhead.schemas.routing import Attempt, Decision
 from playhead.schemas.settings import Limits, Price, Rules
 
@@ -48,6 +49,8 @@ class Labels(Struct, frozen=True, omit_defaults=True):
     """The end user whom the agent is serving."""
     session: str | None = None
     """The session, such as a chat, that the call's run is part of."""
+    project: str = DEFAULT_PROJECT
+    """The project of the caller's key. The proxy sets it, and no header can."""
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -209,10 +212,11 @@ def get_header(headers: Headers, name: str) -> str | None:
 
 def find_run_id_problem(run_id: str) -> str | None:
     """Return why this text cannot be a run's id, or None if it can."""
-    if run_id == "last":
+    label = without_project(run_id)
+    if label == "last":
         return "'last' is reserved for the newest run"
-    if not 0 < len(run_id) <= MAX_ID_LENGTH or not run_id.isprintable():
+    if not 0 < len(label) <= MAX_ID_LENGTH or not label.isprintable():
         return f"a run's id must be 1 to {MAX_ID_LENGTH} printable characters"
-    if not run_id.strip("."):
+    if not label.strip("."):
         return "a run's id cannot consist only of dots"
     return None

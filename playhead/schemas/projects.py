@@ -33,9 +33,10 @@ def project_of(run_id: str) -> str:
 
 def run_id_in(project: str, name: str) -> str:
     """Return the id of a project's run, given its label or its id. The result is always in that project."""
-    if project_of(name) == project:
-        return name
-    return f"@{project}:{name}"
+    label = name.removeprefix(f"@{project}:")
+    if project == DEFAULT_PROJECT and not _PREFIX.match(label):
+        return label
+    return f"@{project}:{label}"
 
 
 def without_project(run_id: str) -> str:

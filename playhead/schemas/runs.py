@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from playhead.schemas.events import ScoreSource
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import Api
+from playhead.schemas.projects import DEFAULT_PROJECT
 from playhead.schemas.routing import Attempt, StepRoute
 from playhead.schemas.settings import AttentionKind
 from playhead.schemas.spans import NO_CONTENT, Span
@@ -392,6 +393,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
 
     id: str
     """The run's id."""
+    project: str = DEFAULT_PROJECT
+    """The project that the run belongs to. The id names it too, as in `@shop:ticket-1`, unless it is `default`."""
     title: str
     """The first user message that is more than a greeting, up to 500 characters."""
     status: Status

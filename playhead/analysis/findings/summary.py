@@ -19,6 +19,7 @@ from playhead.analysis.reading.tool_errors import summarize_error
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.events import Exited, Explained, HandedOff, Resolved, Scored, ScoreRemoved, Started, Stopped
 from playhead.schemas.exchange import Event, Fault
+from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import (
     Attention,
@@ -133,6 +134,7 @@ class RunMetadata:
             hints.append(_SINGLE_STEP_HINT)
         return RunSummary(
             id=self._run,
+            project=project_of(self._run),
             title=self._title(),
             status="clean",
             started_at=start,
