@@ -1,13 +1,14 @@
 """The long-lived objects that the dashboard's routes work with."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from fastapi import Request
 
 from playhead.dashboard.jobs import JobRunner
 from playhead.dashboard.launch import ProxyStatus
+from playhead.dashboard.permissions import find_caller
 from playhead.formats.recording import Recording
 from playhead.journal.folder import Drops
 from playhead.journal.redaction import Redactor
@@ -16,8 +17,10 @@ from playhead.proxy.access import Access
 from playhead.recorder.service import RecorderService
 from playhead.replay.fork import UpstreamOption, list_upstream_options
 from playhead.replay.options import ReplayContext
+from playhead.schemas.callers import Caller
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
+from playhead.store.confinement import confine
 from playhead.store.database import Database
 from playhead.store.runs import get_served_models
 
@@ -61,7 +64,7 @@ class _ServerContext(ReplayContext):
 
 @dataclass(frozen=True)
 class Services:
-    """Everything that a route can use. It is built once, and kept in the app's state."""
+    """Everything that a route can use. It is built once, and each request gets a copy that names its caller."""
 
     recorder: RecorderService
     jobs: JobRunner
@@ -70,10 +73,19 @@ class Services:
     environment: Mapping[str, str]
     """Where replays get their API keys."""
     is_demo: bool
+    known_caller: Caller | None = None
+    """Who sent the request. None on the few paths that need no login, which cannot read the store."""
+
+    @property
+    def caller(self) -> Caller:
+        """Who sent the request."""
+        if self.known_caller is None:
+            raise RuntimeError("this request has no caller, so it may not read anything")
+        return self.known_caller
 
     def database(self) -> Database:
-        """Return the store, after giving the recorder a moment to catch up with the journal."""
-        return self.recorder.current_database()
+        """Return the store as the caller may see it, after giving the recorder a moment to catch up."""
+        return confine(self.recorder.current_database(), self.caller.project)
 
     def replay_context(self, other_runs: Sequence[Recording] = ()) -> ReplayContext:
         """Return where the server's replays, judges and simulators get their settings and keys."""
@@ -100,6 +112,6 @@ class Services:
 
 
 def get_services(request: Request) -> Services:
-    """Return the services of the app that handles a request."""
+    """Return the services of the app that handles a request, confined to what the request's caller may see."""
     services: Services = request.app.state.services
-    return services
+    return replace(services, known_caller=find_caller(request))

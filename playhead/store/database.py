@@ -18,12 +18,16 @@ if TYPE_CHECKING:
 Parameters = Mapping[str, int | str | list[str]]
 Row = Sequence[Any]
 Settings = dict[str, int | str]
+TableFilters = Mapping[str, str]
+"""For each table that a query may read, the SQL condition that its rows must meet. Other tables look empty."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 _TIMEOUT_SECONDS = 60
 _USER_QUERY_SECONDS = 300
 _SLOW_TIMEOUT_SECONDS = 3600
+
+_FILTERS_SETTING = "additional_table_filters"
 
 _USER_QUERY_SETTINGS: Settings = {
     "max_result_bytes": 2**28,
@@ -60,13 +64,15 @@ class StoreError(PlayheadError):
 class Database(Protocol):
     """Read access to the store, either directly or through the `playhead serve` that has it open."""
 
-    def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
-        """Run a query and return its rows.
+    def query(
+        self, sql: str, parameters: Parameters | None = None, filters: TableFilters | None = None
+    ) -> Sequence[Row]:
+        """Run a query and return its rows. Only a `ProjectDatabase` passes `filters`.
 
         Strings come back as bytes, because a body need not be UTF-8. Select times as numbers.
         """
 
-    def read_only(self, sql: str) -> bytes:
+    def read_only(self, sql: str, filters: TableFilters | None = None) -> bytes:
         """Run a user's query that `user_sql` has checked, with limits on its time and memory.
 
         Returns one JSON list per line: the column names, the column types, and then each row.
@@ -118,17 +124,21 @@ class ClickHouse:
         self._on_close = on_close
         self._idle_clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
         self._statement_starts: dict[int | None, float] = {}  # by thread id
+        self._tables: list[str] = []  # read by the first query that has filters
 
-    def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
+    def query(
+        self, sql: str, parameters: Parameters | None = None, filters: TableFilters | None = None
+    ) -> Sequence[Row]:
         """See `Database.query`."""
         with self._pooled_client() as client:
             formats = {"String": "bytes", "FixedString": "bytes"}
-            return client.query(sql, dict(parameters or {}), query_formats=formats).result_rows
+            settings = self._filter_settings(client, filters)
+            return client.query(sql, dict(parameters or {}), settings, query_formats=formats).result_rows
 
-    def read_only(self, sql: str) -> bytes:
+    def read_only(self, sql: str, filters: TableFilters | None = None) -> bytes:
         """See `Database.read_only`."""
         with self._dedicated_client(_USER_QUERY_SECONDS + _TIMEOUT_SECONDS) as client:
-            settings = select_allowed_settings(client, _USER_QUERY_SETTINGS)
+            settings = self._filter_settings(client, filters) | select_allowed_settings(client, _USER_QUERY_SETTINGS)
             return client.raw_query(sql, settings=settings, fmt="JSONCompactEachRowWithNamesAndTypes")
 
     def execute(self, sql: str, parameters: Parameters | None = None) -> None:
@@ -165,6 +175,27 @@ class ClickHouse:
             self._idle_clients.get().close()
         self._on_close()
 
+    def _filter_settings(self, client: "Client", filters: TableFilters | None) -> Settings:
+        """Return the setting that applies these filters, and that hides every row of any other table."""
+        if filters is None:
+            return {}
+        if not self._tables:
+            self._check_filters_apply(client)
+            sql = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine != 'View'"
+            self._tables = [name for (name,) in client.query(sql).result_rows]
+        # On a cluster, the rows of NAME are in NAME_local.
+        conditions = {table: filters.get(table.removesuffix("_local"), "0") for table in self._tables}
+        return {_FILTERS_SETTING: _format_map(conditions)}
+
+    def _check_filters_apply(self, client: "Client") -> None:
+        """Raise StoreError if the server refuses or ignores filters, since it would then show every project's rows."""
+        hide_all = select_allowed_settings(client, {_FILTERS_SETTING: _format_map({"system.one": "0"})})
+        if client.query("SELECT dummy FROM system.one", settings=hide_all).result_rows:
+            raise StoreError(
+                f"{self.name} cannot keep projects apart, so Playhead shows nothing. "
+                f"Allow its user to change the setting {_FILTERS_SETTING}."
+            )
+
     @contextlib.contextmanager
     def _pooled_client(self) -> Iterator["Client"]:
         client = None
@@ -197,6 +228,16 @@ class ClickHouse:
             yield
         except (ClickHouseError, StreamFailureError, HTTPError, OSError) as error:
             raise StoreError(f"{self.name} failed: {_describe_error(error)}") from None
+
+
+def _format_map(values: Mapping[str, str]) -> str:
+    """Write the value of a setting that is a map of strings."""
+
+    def quote(text: str) -> str:
+        escaped = text.replace("\\", "\\\\").replace("'", "\\'")
+        return f"'{escaped}'"
+
+    return "{" + ",".join(f"{quote(key)}:{quote(value)}" for key, value in values.items()) + "}"
 
 
 def _describe_error(error: Exception) -> str:

@@ -13,7 +13,7 @@ import msgspec
 
 from playhead.config.home import Home
 from playhead.formats.files import temporary_private_file
-from playhead.store.database import Parameters, Row, StoreError
+from playhead.store.database import Parameters, Row, StoreError, TableFilters
 
 if TYPE_CHECKING:
     import httpx2
@@ -46,6 +46,7 @@ class QueryRequest(msgspec.Struct, frozen=True):
 
     sql: str
     parameters: dict[str, int | str | list[str]]
+    filters: TableFilters | None = None
 
 
 class RemoteDatabase:
@@ -70,14 +71,16 @@ class RemoteDatabase:
             return remote
         return None
 
-    def query(self, sql: str, parameters: Parameters | None = None) -> Sequence[Row]:
+    def query(
+        self, sql: str, parameters: Parameters | None = None, filters: TableFilters | None = None
+    ) -> Sequence[Row]:
         """See `Database.query`."""
-        body = self._call("query", QueryRequest(sql, dict(parameters or {})))
+        body = self._call("query", QueryRequest(sql, dict(parameters or {}), filters))
         return msgspec.msgpack.decode(body, type=list[Row])
 
-    def read_only(self, sql: str) -> bytes:
+    def read_only(self, sql: str, filters: TableFilters | None = None) -> bytes:
         """See `Database.read_only`."""
-        return self._call("read-only", QueryRequest(sql, {}))
+        return self._call("read-only", QueryRequest(sql, {}, filters))
 
     def delete(self, runs: list[str]) -> bool:
         """Have `serve` delete these runs. Returns whether their data is known to be gone from the disk."""

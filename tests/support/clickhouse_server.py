@@ -64,7 +64,7 @@ class ClickHouseServer(Upstream):
         parameters = {
             name.removeprefix("param_"): value for name, value in options.items() if name.startswith("param_")
         }
-        settings = [f"{name} = '{value}'" for name, value in options.items() if not _HTTP_OPTION.match(name)]
+        settings = [f"{name} = {_quote(value)}" for name, value in options.items() if not _HTTP_OPTION.match(name)]
         sql = (options.get("query", "") + "\n").encode() + body
 
         # The engine cannot read binary rows that follow a statement, so they go through a file.
@@ -82,6 +82,10 @@ class ClickHouseServer(Upstream):
                 return session.query(sql.decode(), output_format, params=parameters).bytes() or b""
         finally:
             rows_file.unlink(missing_ok=True)
+
+
+def _quote(text):
+    return "'" + re.sub(r"['\\]", r"\\\g<0>", text) + "'"
 
 
 def _parse_request(request):

@@ -114,12 +114,12 @@ def build_store_router(recorder: RecorderService, secret: str) -> APIRouter:
 
 def _run_query(recorder: RecorderService, body: bytes) -> bytes:
     query = msgspec.msgpack.decode(body, type=QueryRequest)
-    return msgspec.msgpack.encode(recorder.current_database().query(query.sql, query.parameters))
+    return msgspec.msgpack.encode(recorder.current_database().query(query.sql, query.parameters, query.filters))
 
 
 def _run_read_only_query(recorder: RecorderService, body: bytes) -> bytes:
     query = msgspec.msgpack.decode(body, type=QueryRequest)
-    return recorder.current_database().read_only(query.sql)
+    return recorder.current_database().read_only(query.sql, query.filters)
 
 
 def _delete_runs(recorder: RecorderService, body: bytes) -> bytes:
