@@ -181,23 +181,28 @@ def required_exchanges(rows: Sequence[OutlineRow]) -> list[str]:
     return sorted(filter(None, ids))
 
 
-def build_full_turn(step: Step, recording: Recording) -> Turn:
-    """Build a turn with everything that was sent. `recording` must hold that step alone."""
-    if step.tool:
+def build_full_turn(step: Step, recording: Recording, is_cut: bool = True) -> Turn:
+    """Build a turn with everything that was sent. With `is_cut`, very long texts are cut to fit a page."""
+    line_limit = _FULL_TURN_LINE_CHARS if is_cut else sys.maxsize
+    call = recording.call(step.id)
+    if step.tool or call is None:
         turn = _tool_turn(step)
     else:
-        [(exchange, body)] = recording.calls()
+        exchange, body = call
         prompt = PromptReader().read(step.api, exchange.request, body) if step.api else Prompt()
         calls = {call.id: call for message in prompt.messages for call in message.calls}
         owner = find_prompt_owner(exchange.request.headers, prompt.messages)
         sent = _LineWriter(step.api, calls, owner).write(prompt.messages)
         turn = Turn(
             step,
-            sent=sent or _raw_lines("request", body.join(), _FULL_TURN_LINE_CHARS),
+            sent=sent or _raw_lines("request", body.join(), line_limit),
             tools=[tool.name for tool in prompt.tools],
-            received=_response_lines(step, exchange, _FULL_TURN_LINE_CHARS),
+            received=_response_lines(step, exchange, line_limit),
             context=ContextMeter().measure(prompt),
         )
+    if not is_cut:
+        return turn
+
     limit = _FULL_TURN_LINE_CHARS
     while limit > MIN_LINE_CHARS and sum(min(limit, len(line.text)) for line in turn.sent) > _FULL_TURN_CHARS:
         limit //= 2

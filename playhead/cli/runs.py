@@ -68,17 +68,26 @@ def runs(
 def show(
     source: SourceArgument,
     as_json: AsJsonOption = False,
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Print only this step, given by its number or its id, with longer texts."),
+    ] = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Shorten no text, and unfold a coding agent's boilerplate.")
+        bool,
+        typer.Option(
+            "--full",
+            help="Shorten no text, and unfold a coding agent's boilerplate. With --step, add the history it sent.",
+        ),
     ] = False,
 ) -> None:
     """Print a run's findings and its transcript.
 
     The cause of a failure comes first, then any other findings, then the steps as a tree. Long texts are shortened.
-    --json prints the same as `GET /api/runs/ID`.
+    --json prints the same as `GET /api/runs/ID`, or with --step, as `GET /api/steps/ID`.
     """
+    from playhead.analysis.step_transcript import build_step_transcript, find_step
     from playhead.analysis.transcript import build_transcript
-    from playhead.render.run_text import format_run_summary, format_transcript
+    from playhead.render.run_text import format_run_summary, format_step, format_transcript
     from playhead.render.span_text import format_span_tree
 
     # Nothing is printed until the store is closed, so that an open pager cannot hold the store's lock.
@@ -88,8 +97,11 @@ def show(
     else:
         run, recording = _read_stored_run(source, with_recording=not as_json)
 
+    chosen = None if step is None else find_step(run, step)
     if as_json or recording is None:
-        print_json(run)
+        print_json(chosen or run)
+    elif chosen:
+        print_result(format_step(build_step_transcript(run, recording, chosen, full), full))
     else:
         transcript = build_transcript(run, recording, is_full=full)
         lines = [format_run_summary(run), *format_span_tree(run), *format_transcript(transcript, is_full=full)]
@@ -144,6 +156,7 @@ def score(
     the same name and step. A failing score of a step fails the run.
     """
     from playhead.analysis.formatting import format_ineffective_pass
+    from playhead.analysis.step_transcript import find_step
     from playhead.recorder.interventions import record_score, remove_score
     from playhead.store.read import get_run
     from playhead.store.runs import resolve_run
@@ -155,7 +168,7 @@ def score(
         )
     with open_store() as database:
         run = get_run(database, resolve_run(database, run_name))
-    step_id = _find_step(run, step)
+    step_id = None if step is None else find_step(run, step).id
     subject = f"step {run.numbers[step_id]} of run {run.id}" if step_id else f"run {run.id}"
 
     home, config = load_home_and_config()
@@ -175,16 +188,6 @@ def score(
         print_message(f"{remark} To choose one, give --name and --step.")
     if as_json:
         print_json(run.summary())
-
-
-def _find_step(run: "Run", step: str | None) -> str | None:
-    """Return the id of the step that --step names."""
-    if step is None:
-        return None
-    for candidate in run.steps:
-        if step in (candidate.id, str(candidate.n)):
-            return candidate.id
-    raise PlayheadError(f"run {run.id} has no step '{step[:100]}'. Its steps are numbered 1 to {len(run.steps)}.")
 
 
 def _build_score(verdict: bool | None, name: str, note: str, value: float | None, step: str | None) -> "Scored":

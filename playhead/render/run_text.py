@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -165,6 +166,15 @@ def format_transcript(transcript: Transcript, is_full: bool = False) -> Iterator
     """Yield a block of text for each step, indented by its depth in the run's tree. Each block starts with a blank
     line. With `is_full`, no text is shortened or folded.
     """
+    return _format_turns(transcript, sys.maxsize if is_full else _MAX_TEXT_LENGTH, is_full)
+
+
+def format_step(transcript: Transcript, is_full: bool) -> str:
+    """Format a transcript of one step, which has room for all the text that the transcript holds."""
+    return "".join(_format_turns(transcript, sys.maxsize, is_full)).lstrip("\n")
+
+
+def _format_turns(transcript: Transcript, max_length: int, is_unfolded: bool) -> Iterator[str]:
     for turn in transcript.turns:
         margin = _INDENT * min(turn.depth, _MAX_DEPTH)
         if turn.heading:
@@ -172,7 +182,7 @@ def format_transcript(transcript: Transcript, is_full: bool = False) -> Iterator
             heading_margin = margin if turn.step.tool else margin.removeprefix(_INDENT)
             yield f"\n{heading_margin}{turn.heading}"
         lines = [_format_step_heading(turn.step, transcript.numbers)]
-        lines += [_format_line(line, is_full) for line in _turn_lines(turn)]
+        lines += [_format_line(line, max_length, is_unfolded) for line in _turn_lines(turn)]
         yield "\n" + textwrap.indent("\n".join(lines), margin)
 
 
@@ -233,11 +243,11 @@ def _finding_line(finding: Finding) -> TranscriptLine:
     return TranscriptLine(label, finding.message)
 
 
-def _format_line(line: TranscriptLine, is_full: bool) -> str:
-    shown = line.text if is_full else line.text[:_MAX_TEXT_LENGTH]
+def _format_line(line: TranscriptLine, max_length: int, is_unfolded: bool) -> str:
+    shown = line.text[:max_length]
     length = len(line.text) + line.clipped
     text = shown.strip()
-    if line.folded and not is_full:
+    if line.folded and not is_unfolded:
         text = f"({length:,} characters, shown with --full)"
     elif omitted := length - len(shown):
         text += f"… ({omitted:,} more characters)"
