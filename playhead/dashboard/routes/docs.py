@@ -16,6 +16,7 @@ from playhead.dashboard.routes import (
     experiments,
     failures,
     jobs,
+    mcp,
     operations,
     replays,
     review,
@@ -51,6 +52,7 @@ REGISTRIES = (
     comparisons.routes,
     experiments.routes,
     operations.routes,
+    mcp.routes,
 )
 
 _OPENAPI_URL = "/api/openapi.json"

@@ -5,7 +5,7 @@ script loads the other steps as they scroll into view.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Annotated, NamedTuple
 
@@ -65,7 +65,7 @@ def transcript(
         raise PlayheadError("start counts from 0, and count must be 1 or more.")
     found = read_run(database, id)
     rows = list(outline(found))[start:]
-    return _read_transcript(database, found, rows[:count])
+    return read_transcript(database, found, rows[:count])
 
 
 @routes.get("/api/runs/{id:path}/tape")
@@ -74,12 +74,15 @@ def tape(services: AppServices, id: RunId) -> Response:
 
     The [redact] settings apply to it.
     """
-    database = services.database()
-    recording = get_playable(database, get_summary(database, resolve_run_id(database, id)).id)
-    numbers = step_numbers(recording)
-    redacted = apply_redaction(recording, services.recorder.config.redact)
-    headers = {"content-disposition": f'attachment; filename="{tape_name(recording.run)}.jsonl"'}
-    return StreamingResponse(serialize_tape(redacted, numbers), headers=headers, media_type="application/jsonl")
+    run_id = read_summary(services, id).id
+    headers = {"content-disposition": f'attachment; filename="{tape_name(run_id)}.jsonl"'}
+    return StreamingResponse(read_tape_lines(services, run_id), headers=headers, media_type="application/jsonl")
+
+
+def read_tape_lines(services: Services, run_id: str) -> Iterator[bytes]:
+    """Read a run, and return the lines of its tape, to which the [redact] settings have applied."""
+    recording = get_playable(services.database(), run_id)
+    return serialize_tape(apply_redaction(recording, services.recorder.config.redact), step_numbers(recording))
 
 
 class MissingVerdict(Struct, frozen=True):
@@ -254,7 +257,7 @@ def _read_run_detail(database: Database, name: str) -> RunDetail:
     last_section = (len(rows) - 1) // _STEPS_PER_SECTION
     first_section = max(0, min(cause_index // _STEPS_PER_SECTION, last_section - 1))
     first_loaded = first_section * _STEPS_PER_SECTION
-    loaded = _read_transcript(database, found, rows[first_loaded : first_loaded + 2 * _STEPS_PER_SECTION])
+    loaded = read_transcript(database, found, rows[first_loaded : first_loaded + 2 * _STEPS_PER_SECTION])
 
     # A section also starts at the cause, so that the page can fold away everything before it.
     boundaries = sorted({*range(0, len(rows), _STEPS_PER_SECTION), cause_index, len(rows)})
@@ -272,7 +275,7 @@ def _find_cause_row(found: Run, rows: Sequence[OutlineRow]) -> int:
     return next((index for index, row in enumerate(rows) if row.step.id == found.cause.step), 0)
 
 
-def _read_transcript(database: Database, found: Run, rows: Sequence[OutlineRow]) -> Transcript:
+def read_transcript(database: Database, found: Run, rows: Sequence[OutlineRow]) -> Transcript:
     """Build the transcript of some rows, reading only the calls that they need."""
     recording = get_calls(database, found.id, required_exchanges(rows), verify=False)
     recording.events += get_events(database, [found.id])
