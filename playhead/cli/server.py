@@ -26,6 +26,7 @@ from playhead.journal.folder import try_lock
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.access import MAKE_A_TOKEN, Access, is_loopback
 from playhead.proxy.admission import LocalServer
+from playhead.proxy.keys import KeyRing
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_url, raise_file_limit
 from playhead.proxy.transports.signing import SHARED_VARIABLE, Callers
 from playhead.proxy.transports.stack import TransportStack
@@ -101,6 +102,7 @@ def serve_until_stopped(
         with (
             JournalWriter(home, config.journal.max_bytes, is_vital=True) as journal,
             LocalServer.announce(home, proxy_socket.getsockname()[1]) as local_server,
+            KeyRing(home).watch() as keys,
         ):
             session = ProxySession(
                 stack.configure(_fit_to_file_limit(config)),
@@ -109,6 +111,7 @@ def serve_until_stopped(
                 on_handoff=stack.notify_handoff,
                 access=options.access,
                 local_server=local_server,
+                keys=keys,
             )
             server = session.create_server(config.proxy.grace_seconds)
 

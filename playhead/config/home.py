@@ -62,6 +62,16 @@ class Home:
         return self.path / "orders.jsonl"
 
     @property
+    def keys(self) -> Path:
+        """The hashes of the server's keys, with their roles and projects."""
+        return self.path / "keys.json"
+
+    @property
+    def keys_lock(self) -> Path:
+        """The lock held while the keys are being changed."""
+        return self.path / "keys.lock"
+
+    @property
     def logouts(self) -> Path:
         """The folder with an empty file for each login to the dashboard that was ended before it expired."""
         return self.path / "logouts"

@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from playhead.journal import credentials
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import UpstreamRequest
+from playhead.schemas.callers import OWNER, Caller
 from playhead.schemas.exchange import Headers, Labels, Request, find_run_id_problem, get_header
+from playhead.schemas.keys import Key
 from playhead.schemas.messages import Api
 from playhead.schemas.projects import DEFAULT_PROJECT, run_id_in
 from playhead.schemas.routing import Candidate
@@ -46,6 +48,16 @@ class RequestTarget(Struct, frozen=True):
     path: str
     """What follows the upstream's name, with the query."""
     labels: Labels
+    key: Key | None = None
+    """The Playhead key that the request came with."""
+    has_secret_as_api_key: bool = False
+    """Whether the SDK's API key is a Playhead key or the token, so that the upstream's own key must replace it."""
+
+    @property
+    def caller(self) -> Caller:
+        if self.key:
+            return self.key.caller
+        return OWNER
 
 
 def parse_target(path: str, query: str, label_headers: Headers, project: str = DEFAULT_PROJECT) -> RequestTarget:

@@ -9,6 +9,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from playhead.config.home import Home
 from playhead.formats.files import temporary_private_file
@@ -25,10 +26,14 @@ from playhead.proxy.access import (
     origin_host,
 )
 from playhead.proxy.addressing import OWN_PATH_SEGMENT, BadTargetError, RequestTarget, parse_target
+from playhead.proxy.keys import UNKNOWN_KEY, KeyRing, list_api_keys
 from playhead.proxy.server import HEAD_LIMIT_MESSAGE, MAX_HEAD_BYTES
 from playhead.proxy.settings import Settings
 from playhead.schemas import headers as own_headers
+from playhead.schemas.callers import Permission
 from playhead.schemas.exchange import Request
+from playhead.schemas.keys import KEY_PREFIX, Key
+from playhead.schemas.projects import DEFAULT_PROJECT
 from playhead.schemas.settings import Config
 
 log = logging.getLogger(__name__)
@@ -90,10 +95,14 @@ class LocalServer(msgspec.Struct, frozen=True):
 
 
 class Admission:
-    """Checks who is calling and what for, before the body is read."""
+    """Checks who is calling and what for, before the body is read.
 
-    def __init__(self, access: Access, local_server: LocalServer | None) -> None:
+    Only `serve` has `keys`. The proxy of `playhead run` checks none, since they are meant for the server behind it.
+    """
+
+    def __init__(self, access: Access, local_server: LocalServer | None, keys: KeyRing | None = None) -> None:
         self._access = access
+        self._keys = keys
         self._tokens = TokenChecker(access)
         self._recorded_header = None
         if local_server:
@@ -108,13 +117,16 @@ class Admission:
             raise RefusedError(403, "forbidden", host_problem)
         if _is_from_another_site(headers):
             raise RefusedError(403, "forbidden", CROSS_SITE_MESSAGE)
-        if self._access.token:
-            await self._check_token(scope, headers.get(_TOKEN_HEADER))
+        token = _header_text(headers, _TOKEN_HEADER)
+        api_keys = list_api_keys(headers, scope["query_string"])
+        key = await self._identify(scope, token, api_keys)
         _check_capacity(scope, config)
         if b"websocket" in headers.get(b"upgrade", b"").lower():
             raise RefusedError(426, NO_WEBSOCKET, "WebSockets are not relayed. Use HTTP.")
 
-        target = _parse_target(scope, headers)
+        target = _parse_target(scope, headers, key)
+        if self._has_secret_as_api_key(token, api_keys):
+            target = replace(target, has_secret_as_api_key=True)
         if target.upstream == OWN_PATH_SEGMENT:
             return target
         if target.upstream not in config.upstreams:
@@ -129,23 +141,59 @@ class Admission:
         """Whether another proxy of the same home has recorded the call. See `LocalServer`."""
         return self._recorded_header in scope["headers"]
 
-    async def is_guest(self, scope: asgi.Scope) -> bool:
-        """Whether another OS user made the call, either here or at another proxy on the way."""
+    async def is_guest(self, scope: asgi.Scope, target: RequestTarget) -> bool:
+        """Whether another OS user made the call without a key, either here or at another proxy on the way."""
+        if target.key:
+            return False
         if _GUEST_HEADER in scope["headers"]:
             return True
         return self._access.is_for_owner and not await scope[asgi.PEER].is_owner()
 
-    async def _check_token(self, scope: asgi.Scope, token: bytes | None) -> None:
+    async def _identify(self, scope: asgi.Scope, token: str | None, api_keys: list[str]) -> Key | None:
+        """Return the caller's key, or None for a caller who may go on without one. Raises `RefusedError`.
+
+        `token` is the value of Playhead's own header. It comes before the SDK's API key.
+        """
+        offered = api_keys
+        if token and (self._access.token or token.startswith(KEY_PREFIX)):
+            offered = [token]
+        for secret in offered:
+            if self._keys and secret.startswith(KEY_PREFIX):
+                return _check_key(self._keys, secret)
+        if self._access.token:
+            await self._check_token(scope, next(iter(offered), ""), has_header=bool(token))
+        return None
+
+    def _has_secret_as_api_key(self, token: str | None, api_keys: list[str]) -> bool:
+        if self._access.token and not token and self._access.token in api_keys:
+            return True
+        return self._keys is not None and any(api_key.startswith(KEY_PREFIX) for api_key in api_keys)
+
+    async def _check_token(self, scope: asgi.Scope, token: str, has_header: bool) -> None:
         if self.is_recorded_elsewhere(scope):  # Whoever can read the home needs no token.
             return
         try:
-            if await self._tokens.accepts(token or b"", scope):
+            if await self._tokens.accepts(token.encode("latin-1", "replace"), scope):
                 return
         except TooManyGuessesError:
             raise RefusedError(429, "too_many_guesses", TOO_MANY_GUESSES) from None
-        problem = "is missing" if token is None else "is not this server's token"
-        advice = "Send the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers."
+        problem = "is not this server's token" if has_header else "is missing"
+        advice = "Send a Playhead key or the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers."
         raise RefusedError(401, "unauthorized", f"the header {own_headers.TOKEN} {problem}. {advice}")
+
+
+def _check_key(keys: KeyRing, secret: str) -> Key:
+    """Return the key with this secret. Every path of the proxy takes a key that may send. Raises `RefusedError`."""
+    key = keys.find(secret)
+    if key is None:
+        keys.refresh()  # The key may be only a moment old.
+        key = keys.find(secret)
+    if key is None:
+        raise RefusedError(401, "unauthorized", UNKNOWN_KEY)
+    if not key.caller.may(Permission.SEND):
+        problem = f"the key '{key.name}' has the role {key.role}, so it may not {Permission.SEND.value}."
+        raise RefusedError(403, "forbidden", f"{problem} Use a key with the role send.")
+    return key
 
 
 def is_for_spans(scope: asgi.Scope) -> bool:
@@ -159,6 +207,21 @@ def check_guest(settings: Settings, upstream: str, request: Request) -> None:
     if needs_our_key or upstream in settings.upstreams_with_url_credentials:
         message = f"this proxy belongs to another user, and its key for '{upstream}' is only for that user."
         raise RefusedError(403, "forbidden", f"{message} {HOW_TO_SHARE}")
+
+
+def check_upstream_has_key(settings: Settings, upstream: str) -> None:
+    """Refuse a call whose API key is Playhead's own, unless this proxy has a key to send in its place."""
+    if upstream in settings.keys:
+        return
+    remedy = f"Set api_key_env under [upstreams.{upstream}] on the server."
+    if upstream in settings.keyless:
+        remedy = f"Start the server with {settings.config.upstreams[upstream].api_key_env} set."
+    raise RefusedError(
+        400,
+        "no_upstream_key",
+        f"nothing was sent: a Playhead key is never forwarded, and this server has no key for '{upstream}'. {remedy} "
+        f"Or give the SDK the provider's key, and send the Playhead key in the header {own_headers.TOKEN}.",
+    )
 
 
 async def read_limited_body(receive: asgi.Receive, config: Config) -> bytes | None:
@@ -188,16 +251,20 @@ def _check_capacity(scope: asgi.Scope, config: Config) -> None:
         raise RefusedError(431, "headers_too_large", HEAD_LIMIT_MESSAGE)
 
 
-def _parse_target(scope: asgi.Scope, headers: dict[bytes, bytes]) -> RequestTarget:
+def _parse_target(scope: asgi.Scope, headers: dict[bytes, bytes], key: Key | None) -> RequestTarget:
     label_headers = [pair for pair in headers.items() if pair[0].startswith(_OWN_HEADER_PREFIX)]
     path = asgi.decode_text(scope["raw_path"])
     if is_for_spans(scope):  # OTLP fixes this path, and from here on it is like the proxy's other routes.
         path = f"{path.removesuffix(_TRACES)}/{OWN_PATH_SEGMENT}/traces"
     query = asgi.decode_text(scope["query_string"])
+    project = key.project if key else DEFAULT_PROJECT
     try:
-        return parse_target(path, query, asgi.decode_headers(label_headers))
+        target = parse_target(path, query, asgi.decode_headers(label_headers), project)
     except BadTargetError as error:
         raise RefusedError(400, "bad_request", str(error)) from None
+    if key is None:
+        return target
+    return replace(target, key=key, labels=replace(target.labels, key=key.name))
 
 
 def _header_text(headers: dict[bytes, bytes], name: bytes) -> str | None:

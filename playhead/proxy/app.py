@@ -29,11 +29,13 @@ from playhead.proxy.admission import (
     LocalServer,
     RefusedError,
     check_guest,
+    check_upstream_has_key,
     is_for_spans,
     read_limited_body,
 )
 from playhead.proxy.forwarder import ResponseForwarder, start_capture
 from playhead.proxy.ingest import AgentRoutes, HandoffCallback
+from playhead.proxy.keys import KeyRing
 from playhead.proxy.peer import Peer
 from playhead.proxy.settings import ScrubberFactory, Settings
 from playhead.proxy.traces import send_otlp_refusal
@@ -67,6 +69,7 @@ class ProxyApp:
         on_handoff: HandoffCallback | None = None,
         access: Access | None = None,
         local_server: LocalServer | None = None,
+        keys: KeyRing | None = None,
     ) -> None:
         access = access or Access()
         self.relayed = 0
@@ -77,7 +80,7 @@ class ProxyApp:
         self._run = run
         self._is_replay = is_replay
         self._scrubbers = ScrubberFactory(scrubber, access.token)
-        self._admission = Admission(access, local_server)
+        self._admission = Admission(access, local_server, keys)
         self._listening_calls: set[asyncio.Task[None]] = set()
         self.agent_routes = AgentRoutes(transport, sink, self._scrubbers, is_replay, on_handoff)
         self.configure(settings)
@@ -118,7 +121,7 @@ class ProxyApp:
         scope = connection.scope
         settings = self._settings
         target = self._assign_run(await self._admission.admit(scope, settings.config))
-        is_guest = await self._admission.is_guest(scope)
+        is_guest = await self._admission.is_guest(scope, target)
         if is_guest and self._is_replay:
             raise RefusedError(403, "forbidden", "this replay belongs to another user. Run the agent as that user.")
 
@@ -128,6 +131,8 @@ class ProxyApp:
         if target.upstream == OWN_PATH_SEGMENT and (is_for_spans(scope) or not replay_url):
             await self.agent_routes.handle(target, connection, settings)
             return None
+        if target.has_secret_as_api_key and not replay_url:
+            check_upstream_has_key(settings, target.upstream)
 
         body = await read_limited_body(connection.receive, settings.config)
         if body is None:
@@ -164,6 +169,7 @@ class ProxyApp:
             settings=settings,
             sink=_DISCARD if settings.is_recorded_elsewhere else self._sink,
             is_listening=not api and mcp.is_listening(request),
+            key=target.key,
         )
 
     async def _open_call(self, call: PreparedCall, connection: asgi.AsgiConnection) -> ResponseForwarder:

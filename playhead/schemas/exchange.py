@@ -51,6 +51,8 @@ class Labels(Struct, frozen=True, omit_defaults=True):
     """The session, such as a chat, that the call's run is part of."""
     project: str = DEFAULT_PROJECT
     """The project of the caller's key. The proxy sets it, and no header can."""
+    key: str | None = None
+    """The name of the Playhead key that made the call. The proxy sets it, and no header can."""
 
 
 class Request(Struct, frozen=True, omit_defaults=True):

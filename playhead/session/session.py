@@ -34,6 +34,7 @@ from playhead.proxy.admission import NO_WEBSOCKET, LocalServer
 from playhead.proxy.app import ProxyApp
 from playhead.proxy.forwarder import ResponseForwarder, start_capture
 from playhead.proxy.ingest import HandoffCallback
+from playhead.proxy.keys import KeyRing
 from playhead.proxy.server import Server, listen, local_url
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import PreparedCall, Transport
@@ -160,6 +161,7 @@ class ProxySession:
         on_handoff: HandoffCallback | None = None,
         access: Access | None = None,
         local_server: LocalServer | None = None,
+        keys: KeyRing | None = None,
         run_id: str | None = None,
         scrubber: Scrubber | None = None,
     ) -> None:
@@ -175,6 +177,7 @@ class ProxySession:
             on_handoff=on_handoff,
             access=access,
             local_server=local_server,
+            keys=keys,
         )
 
     def create_server(self, grace_seconds: int) -> Server:

@@ -24,6 +24,7 @@ from playhead.proxy.asgi import NO_RETRY, RawHeaders
 from playhead.proxy.settings import Settings
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, Fault, Request
+from playhead.schemas.keys import Key
 from playhead.schemas.messages import Api
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ class PreparedCall(Struct, frozen=True):
     """Takes the call's journal entries. A layer that needs the recorded response wraps it."""
     is_listening: bool = False
     """Whether it opens an MCP server's event stream, which stays open for as long as the client runs."""
+    key: Key | None = None
+    """The Playhead key that made the call, with its budgets."""
     responder: Responder | None = None
     delay_ms: float = 0
     wrap_response: Callable[[ResponseStream], ResponseStream] | None = None

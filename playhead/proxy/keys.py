@@ -1,0 +1,89 @@
+"""Finds the key that a request carries, and looks it up in memory."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Self
+from urllib.parse import parse_qsl
+
+from playhead.config.home import Home
+from playhead.config.key_file import FileVersion, KeyFile
+from playhead.journal.credentials import KEY_HEADERS
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.keys import Key, hash_secret, merge_keys
+
+log = logging.getLogger(__name__)
+
+UNKNOWN_KEY = "this Playhead key is unknown, or has been revoked. Ask an admin of the server for a new one."
+
+_POLL_SECONDS = 0.25
+_KEY_HEADERS = tuple(name.encode() for name in KEY_HEADERS)
+
+
+class KeyRing:
+    """A home's keys, in memory. Only `refresh` touches the disk. Any thread may call any method."""
+
+    def __init__(self, home: Home) -> None:
+        self._file = KeyFile(home)
+        self._version: FileVersion | None = None
+        self._refresh_lock = threading.Lock()
+        self._keys: list[Key] = []
+        self._active_by_digest: dict[str, Key] = {}
+        self._active_by_id: dict[str, Key] = {}
+        self.refresh()
+
+    def find(self, secret: str) -> Key | None:
+        """Return the key with this secret, or None if it is unknown or revoked."""
+        return self._active_by_digest.get(hash_secret(secret))
+
+    def find_by_id(self, key_id: str) -> Key | None:
+        """Return the key with this id, or None if it is unknown or revoked."""
+        return self._active_by_id.get(key_id)
+
+    def active(self) -> list[Key]:
+        """Return the keys of all projects that are not revoked."""
+        return list(self._active_by_id.values())
+
+    def refresh(self) -> None:
+        """Read the home's list again if it has changed. If it has not, this costs one `stat`."""
+        with self._refresh_lock:
+            version = self._file.version()
+            if version == self._version:
+                return
+            try:
+                self._keys = merge_keys(self._keys, self._file.read())
+            except PlayheadError as error:
+                log.error("%s Until then, the keys stay as they were.", error)
+            self._version = version
+            self._active_by_digest = {key.digest: key for key in self._keys if key.is_active}
+            self._active_by_id = {key.id: key for key in self._keys if key.is_active}
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[Self]:
+        """Refresh the keys in a thread for as long as the context lasts."""
+        stopping = threading.Event()
+
+        def refresh_until_stopped() -> None:
+            while not stopping.wait(_POLL_SECONDS):
+                self.refresh()
+
+        thread = threading.Thread(target=refresh_until_stopped, name="keys", daemon=True)
+        thread.start()
+        try:
+            yield self
+        finally:
+            stopping.set()
+            thread.join()
+
+
+def list_api_keys(headers: Mapping[bytes, bytes], query: bytes) -> list[str]:
+    """Return the values in the places where SDKs put their API key: each provider's header, and `?key=`."""
+    found = []
+    for name in _KEY_HEADERS:
+        if name in headers:
+            _scheme, _, value = headers[name].decode("latin-1").strip().rpartition(" ")
+            found.append(value)
+    if b"key=" in query:
+        found += [value for name, value in parse_qsl(query.decode("latin-1")) if name == "key"]
+    return found
