@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from playhead.cli import (
+    audit,
     compare,
     data,
     demo,
@@ -58,6 +59,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": data.export,
     "import": data.import_,
     "delete": data.delete,
+    "audit": audit.audit,
     "sql": stats.sql,
     "doctor": doctor.doctor,
 }

@@ -195,7 +195,7 @@ def error_response(status: int, message: str) -> Response:
 
 def is_for_programs(path: str) -> bool:
     """Return whether a path is called by programs and scripts, which get errors as JSON and not as a page."""
-    return path.startswith(("/api/", _PRIVATE_PREFIX, ROUTES, "/healthz", "/metrics"))
+    return path == "/mcp" or path.startswith(("/api/", _PRIVATE_PREFIX, ROUTES, "/healthz", "/metrics"))
 
 
 # These dependencies are async so that FastAPI runs them without taking a thread from its pool.

@@ -63,10 +63,10 @@ def render_page(
     """Render a page, with any warnings about the server. `json_url` is where the API has the same data."""
     services = get_services(request)
     caller = find_caller(request)
-    html = _jinja.get_template(template).render(
+    environment = _jinja if caller and caller.may(Permission.MANAGE) else _jinja_for_viewers
+    html = environment.get_template(template).render(
         values,
-        caller=caller,
-        may_manage=bool(caller and caller.may(Permission.MANAGE)),
+        who=caller,
         json_url=json_url,
         query=request.query_params,
         links=getattr(request.state, "links", None),  # see `FigureScope`
@@ -224,4 +224,9 @@ _jinja.globals |= {
     "column_headings": column_headings,
     "table_legend": table_legend,
     "verdict_label": verdict_label,
+    "may_manage": True,
 }
+
+# An imported macro sees an environment's globals, but not a page's variables. So viewers have their own environment.
+_jinja_for_viewers = _jinja.overlay()
+_jinja_for_viewers.globals = _jinja.globals | {"may_manage": False}

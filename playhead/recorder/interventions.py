@@ -2,6 +2,7 @@
 
 All of it goes through the journal, like any call, so it works whichever process has the store open, and while the store
 is down. A stop or a resolution is also written to the file that the proxies watch, so that it takes effect at once.
+Each change is signed with the name of its caller, `by`, which puts it in the audit log.
 """
 
 import os
@@ -19,8 +20,18 @@ from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.run_commands import RunCommand, append_run_command
+from playhead.schemas.callers import OWNER, Caller
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.events import MAX_NAME_LENGTH, MAX_NOTE_LENGTH, Explained, Resolved, Scored, ScoreRemoved, Stopped
+from playhead.schemas.events import (
+    MAX_NAME_LENGTH,
+    MAX_NOTE_LENGTH,
+    Explained,
+    Resolved,
+    Scored,
+    ScoreRemoved,
+    Stopped,
+    sign_event,
+)
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.runs import RunSummary
@@ -39,28 +50,31 @@ def why_it_cannot_stop(run: RunSummary) -> str | None:
     return None
 
 
-def stop_run(home: Home, run: str, note: str, redact: RedactSettings) -> None:
+def stop_run(home: Home, run: str, note: str, redact: RedactSettings, by: Caller = OWNER) -> None:
     """Make the proxies cancel a run's calls in flight and refuse its later calls."""
     note = _clean_note(note, redact)
-    _issue(home, RunCommand(run, "stop", now(), note), Stopped(note))
+    _issue(home, RunCommand(run, "stop", now(), note), Stopped(note), by)
 
 
-def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSettings) -> None:
+def resolve(home: Home, run: str, note: str, resume: bool, redact: RedactSettings, by: Caller = OWNER) -> None:
     """Mark a run as dealt with. With `resume`, also lift its stop and let its limits count from zero."""
     note = _clean_note(note, redact)
     if not note:
         raise PlayheadError("a resolution needs a note. Say what you found or did.")
-    _issue(home, RunCommand(run, "resume" if resume else "resolve", now()), Resolved(note, resume))
+    _issue(home, RunCommand(run, "resume" if resume else "resolve", now()), Resolved(note, resume), by)
 
 
-def record_score(home: Home, run: str, score: Scored, redact: RedactSettings) -> None:
+def record_score(home: Home, run: str, score: Scored, redact: RedactSettings, by: Caller = OWNER) -> None:
     """Give a run a score, without the credentials and redacted data that its texts may hold."""
     scrubber = _build_note_scrubber(redact)
     name = _clean_text(score.name, scrubber, MAX_NAME_LENGTH)
     note = _clean_text(score.note, scrubber, MAX_NOTE_LENGTH)
     quotes = tuple(_clean_text(quote, scrubber, MAX_NOTE_LENGTH) for quote in score.quotes)
     scrubbed = replace(score, name=name, note=note, quotes=quotes, step=_scrub_step_id(score.step, scrubber))
-    append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
+    event = scrubbed.as_event(run, now(), new_id())
+    if score.source == "person":
+        event = sign_event(event, by.name)
+    append_to_journal(home, EventEntry(event))
 
 
 def record_explanation(home: Home, explanation: Explanation, step_count: int, redact: RedactSettings) -> None:
@@ -84,12 +98,12 @@ def record_explanation(home: Home, explanation: Explanation, step_count: int, re
     append_to_journal(home, EventEntry(event))
 
 
-def remove_score(home: Home, run: str, removal: ScoreRemoved, redact: RedactSettings) -> None:
+def remove_score(home: Home, run: str, removal: ScoreRemoved, redact: RedactSettings, by: Caller = OWNER) -> None:
     """Remove one of a run's scores. Its name is scrubbed as it was when the score was recorded."""
     scrubber = _build_note_scrubber(redact)
     name = _clean_text(removal.name, scrubber, MAX_NAME_LENGTH)
     scrubbed = replace(removal, name=name, step=_scrub_step_id(removal.step, scrubber))
-    append_to_journal(home, EventEntry(scrubbed.as_event(run, now(), new_id())))
+    append_to_journal(home, EventEntry(sign_event(scrubbed.as_event(run, now(), new_id()), by.name)))
 
 
 def _scrub_step_id(step: str | None, scrubber: Scrubber) -> str | None:
@@ -121,12 +135,13 @@ def append_to_journal(home: Home, *entries: Entry) -> None:
         raise PlayheadError(f"could not write to {home.journal}. Free some space, and try again.")
 
 
-def _issue(home: Home, command: RunCommand, event_data: Stopped | Resolved) -> None:
+def _issue(home: Home, command: RunCommand, event_data: Stopped | Resolved, by: Caller) -> None:
     """Send a command to the proxies and its event to the store. The disk reserve lets this work on a full disk."""
+    event = event_data.as_event(command.run, command.time, new_id())
     home.create()
     with DiskReserve(home).released():
         append_run_command(home.run_commands, command)
-        append_to_journal(home, EventEntry(event_data.as_event(command.run, command.time, new_id())))
+        append_to_journal(home, EventEntry(sign_event(event, by.name)))
 
 
 def _clean_note(note: str, redact: RedactSettings) -> str:

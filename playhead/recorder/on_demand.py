@@ -14,9 +14,11 @@ from playhead.config.home import Home
 from playhead.journal.folder import DiskReserve, JournalFolder
 from playhead.journal.reader import oldest_unstored
 from playhead.journal.writer import SEAL_SECONDS
+from playhead.recorder import audit
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
+from playhead.schemas.callers import OWNER, Caller
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config
 from playhead.store.connection import Connection, connect
@@ -50,10 +52,10 @@ def open_synced_store(home: Home, config: Config) -> Iterator["JournalSync"]:
         yield store
 
 
-def delete_permanently(home: Home, config: Config, runs: list[str]) -> bool:
+def delete_permanently(home: Home, config: Config, runs: list[str], by: Caller = OWNER) -> bool:
     """Delete runs, for a command or for the dashboard. Returns whether they are known to be gone from the disk."""
     with open_synced_store(home, config) as store:
-        return store.delete(runs)
+        return store.delete(runs, by)
 
 
 class JournalSync:
@@ -83,7 +85,7 @@ class JournalSync:
             log.warning("part of the journal is not in the store yet, so this may be incomplete")
         return is_complete
 
-    def delete(self, runs: list[str]) -> bool:
+    def delete(self, runs: list[str], by: Caller = OWNER) -> bool:
         """Delete runs. Returns whether they are known to be gone from the disk, including the journal's files."""
         is_caught_up = self.catch_up(patient=True)
         if not is_caught_up:
@@ -92,6 +94,7 @@ class JournalSync:
 
         journal_files = self._list_journal_files()
         is_gone_from_store = self._delete_from_store(runs)
+        audit.record_deletions(self._home, by, runs)
         if not is_caught_up:
             log.warning(
                 "the disk is still too full to store the rest of the journal. If the journal has calls of these runs, "

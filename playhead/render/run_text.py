@@ -14,6 +14,7 @@ from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.analysis.transcript import Transcript, TranscriptLine, Turn
 from playhead.render.terminal import Field, format_fields, format_local_time, format_table
+from playhead.schemas.callers import OWNER
 from playhead.schemas.runs import Finding, Run, RunSummary, Score, Step
 
 _LABEL_WIDTH = 6  # `playhead run` prints more lines under a summary, which align with it
@@ -127,6 +128,7 @@ def _format_score_line(score: Score, numbers: Mapping[str, int], has_note: bool)
         text = f"step {numbers[score.step]}: {text}"
     remarks = {
         "by an evaluator": score.source == "evaluator",
+        f"by {score.by}": score.by not in (None, OWNER.name),
         "unsure": score.unsure,
         "overruled by a person": score.overruled,
     }

@@ -62,6 +62,20 @@ class EventData(Struct, frozen=True, omit_defaults=True):
         return Event(id, time, run, self.KIND, msgspec.to_builtins(self))
 
 
+def sign_event(event: Event, author: str) -> Event:
+    """Return an event with the name of the key or the person that caused it.
+
+    The name is no field of the event's content, so that no posted body can set it.
+    """
+    return replace(event, data={**event.data, "by": author})
+
+
+def get_author(event: Event) -> str | None:
+    """Return the name with which an event was signed, if it was."""
+    author = event.data.get("by")
+    return author if isinstance(author, str) else None
+
+
 class Started(EventData, frozen=True):
     """A command has started under `playhead run` or `playhead replay`."""
 
@@ -278,7 +292,30 @@ class PolicyUse(Struct, frozen=True, kw_only=True):
     """The policy's text. Null if the store does not have it."""
 
 
-# The bodies that a hook posts. They are not events: `KIND` only names them in error messages.
+# The bodies that clients post. They are not events: `KIND` only names them in error messages.
+
+
+class NewScore(Struct, frozen=True):
+    """A person's score for a run, or for one of its steps. It needs `ok`, `value` or both."""
+
+    KIND: ClassVar[str] = "score"
+
+    ok: bool | None = None
+    """Whether the run or the step passed. Leave it out to give only a value."""
+    name: Name = "default"
+    """The score's name. To overrule an evaluator, give its name and `ok`, and no `step`."""
+    note: NoteText = ""
+    """The reason for the score."""
+    value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
+    """A number, such as a rating."""
+    step: str | None = None
+    """The id of one of the run's steps, to score only that step."""
+
+    def as_scored(self) -> Scored:
+        """Return the content of the score's event. Raises `PlayheadError` if the score says nothing."""
+        if self.ok is None and self.value is None:
+            raise PlayheadError("a score needs a verdict or a value. Give `ok`, `value` or both.")
+        return Scored(self.ok, self.name, self.note, self.value, self.step)
 
 
 class HookRequest(Struct, frozen=True):

@@ -335,6 +335,8 @@ class Score(Struct, frozen=True):
     """Whether the evaluator doubts its own verdict."""
     overruled: bool = False
     """Whether a person has given the run a verdict under the same name. An overruled score does not count."""
+    by: str | None = None
+    """The name of the key or the person that gave a `person`'s score. Null if that was not recorded."""
 
     @property
     def is_of_one_step(self) -> bool:

@@ -16,6 +16,7 @@ from playhead.analysis.linking.index import LinkRecord
 from playhead.analysis.versions import PromptVersion
 from playhead.formats.pieces import content_hash
 from playhead.schemas import jsontext
+from playhead.schemas.audit import AuditEntry
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import Message, Part, TextPart, ToolCallPart
 from playhead.schemas.readings import Reading
@@ -124,6 +125,7 @@ class Batch:
         self.completed: dict[str, tuple[Reading, LinkRecord]] = {}
         """By id: the steps of earlier batches whose late results have arrived."""
         self.events: list[Event] = []
+        self.audit_entries: list[AuditEntry] = []
         self.stale_runs: set[str] = set()
         """Runs whose summaries must be written again although they have nothing new in this batch."""
         self._cache = cache or WriteCache()
@@ -208,6 +210,7 @@ class Batch:
         _insert(database, "exchanges", _ExchangeRow, exchange_rows)
         _insert(database, "versions", _VersionRow, list(self._versions.values()))
         _insert(database, "steps", _StepRow, step_rows)
+        _insert(database, "audit_log", _AuditRow, [_build_audit_row(entry) for entry in self.audit_entries])
         _insert(database, "events", _EventRow, [_build_event_row(event) for event in self.events])
         announce()
         write_runs(database, [(run, version) for run in runs])
@@ -342,6 +345,18 @@ class _EventRow(NamedTuple):
     data: _Bytes
 
 
+class _AuditRow(NamedTuple):
+    """A row of `audit_log`."""
+
+    ts: _Time
+    id: _Text
+    author: _Text
+    action: _Name
+    target: _Text
+    project: _Name
+    detail: _Text
+
+
 class _RunRow(NamedTuple):
     """A row of `runs`."""
 
@@ -445,6 +460,11 @@ def _fold_step_text(step: Step) -> bytes:
 
 def _build_event_row(event: Event) -> _EventRow:
     return _EventRow(event.run or "", to_microseconds(event.time), event.id, event.kind, jsontext.dumps(event.data))
+
+
+def _build_audit_row(entry: AuditEntry) -> _AuditRow:
+    time = to_microseconds(entry.time)
+    return _AuditRow(time, entry.id, entry.by, entry.action, entry.target, entry.project, entry.detail)
 
 
 def _build_run_row(stored: StoredRun, version: int) -> _RunRow:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from playhead.analysis.digests import finding_signature
 from playhead.analysis.findings.summary import is_stop
 from playhead.analysis.formatting import format_score, format_score_name
-from playhead.schemas.events import Scored, ScoreRemoved
+from playhead.schemas.events import Scored, ScoreRemoved, get_author
 from playhead.schemas.exchange import Event
 from playhead.schemas.runs import Finding, Score
 
@@ -38,7 +38,7 @@ class RunScores:
     def on_event(self, event: Event) -> None:
         """Take an event. Only a score, or the removal of one, changes anything."""
         if scored := Scored.from_event(event):
-            self._update(scored, event, Score(**asdict(scored), time=event.time))
+            self._update(scored, event, Score(**asdict(scored), time=event.time, by=get_author(event)))
         elif removed := ScoreRemoved.from_event(event):
             self._update(removed, event, None)
 

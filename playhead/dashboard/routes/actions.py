@@ -2,25 +2,28 @@
 
 import time
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from fastapi import Query, Request, Response
 from fastapi.responses import RedirectResponse
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
+from playhead.dashboard.permissions import check_permission
 from playhead.dashboard.routes.runs import RunId, read_run, read_summary
 from playhead.dashboard.routing import AppServices, FormFields, PostedBody, RouteRegistry
 from playhead.dashboard.services import Services
 from playhead.dashboard.templating import quote_segment, render_page
-from playhead.recorder import interventions
+from playhead.recorder import audit, interventions
 from playhead.recorder.deletion import Deletion, plan_deletion
 from playhead.recorder.on_demand import delete_permanently
 from playhead.schemas.callers import Permission
 from playhead.schemas.errors import NotFoundError, PlayheadError
-from playhead.schemas.events import Name, NoteText, Resolved, Scored, ScoreRemoved, Stopped, parse_posted_body
+from playhead.schemas.events import NewScore, Resolved, ScoreRemoved, Stopped, parse_posted_body
+from playhead.schemas.projects import project_of, run_id_in
 from playhead.schemas.runs import Run, RunSummary, Score
+from playhead.store.read import get_run
 
 _STOP_WAIT_SECONDS = 1.0
 _VERDICT_BY_ACTION = {"pass": True, "fail": False, "rate": None}
@@ -30,21 +33,11 @@ _Body = TypeVar("_Body", bound=Struct)
 routes = RouteRegistry("Runs")
 
 
-class NewScore(Struct, frozen=True):
-    """A person's score for a run, or for one of its steps. It needs `ok`, `value` or both."""
+class ScoreReceipt(Struct, frozen=True):
+    """What a caller who may not read runs gets for a score."""
 
-    KIND: ClassVar[str] = "score"
-
-    ok: bool | None = None
-    """Whether the run or the step passed. Leave it out to give only a value."""
-    name: Name = "default"
-    """The score's name. To overrule an evaluator, give its name and `ok`, and no `step`."""
-    note: NoteText = ""
-    """The reason for the score."""
-    value: Annotated[float, Meta(ge=-1e15, le=1e15)] | None = None
-    """A number, such as a rating."""
-    step: str | None = None
-    """The id of one of the run's steps, to score only that step."""
+    id: str
+    """The run's id."""
 
 
 @routes.post("/api/runs/{id:path}/scores", takes=NewScore, needs=Permission.SCORE)
@@ -52,20 +45,25 @@ def score(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
     """Score a run or one of its steps, as a person.
 
     The score replaces a person's earlier one with the same name and step. Returns the updated run, as the list of runs
-    has it.
+    has it. A `send` key must give the run's whole label or id, and gets only the `id` back.
     """
     new = parse_posted_body(body, NewScore)
+    if not services.caller.may(Permission.READ):
+        # A prefix or `last` would reveal which runs there are.
+        run = get_run(services.database(), run_id_in(services.caller.sends_to, id))
+        _record_score(services, run, new)
+        return ScoreReceipt(run.id)  # type: ignore[return-value]  # the annotation documents the usual body
     run = read_run(services.database(), id)
     _record_score(services, run, new)
     return read_summary(services, run.id)
 
 
-@routes.post("/api/runs/{id:path}/scores/remove", takes=ScoreRemoved, status=200)
+@routes.post("/api/runs/{id:path}/scores/remove", takes=ScoreRemoved, status=200, needs=Permission.READ)
 def remove_score(services: AppServices, id: RunId, body: PostedBody) -> RunSummary:
     """Remove a score from a run.
 
-    If the score overruled an evaluator, the evaluator's score counts again. Returns the updated run, as the list of
-    runs has it.
+    If the score overruled an evaluator, the evaluator's score counts again. Only an admin can remove the score of an
+    evaluator or a check. Returns the updated run, as the list of runs has it.
     """
     return _remove_score(services, id, parse_posted_body(body, ScoreRemoved))
 
@@ -103,11 +101,11 @@ def delete(
     """
     _cancel_jobs(services, id)
     plan = _plan_deletion(services, id, replays)
-    delete_permanently(services.recorder.home, services.recorder.config, plan.deleted)
+    delete_permanently(services.recorder.home, services.recorder.config, plan.deleted, services.caller)
     return plan
 
 
-@routes.unlisted("GET", "/delete")
+@routes.unlisted("GET", "/delete", needs=Permission.MANAGE)
 def confirm_deletion(request: Request, services: AppServices, run: str) -> Response:
     """Show what deleting a run would remove, and ask for confirmation."""
     summary = read_summary(services, run)
@@ -119,7 +117,7 @@ def submit_deletion(request: Request, services: AppServices, form: FormFields) -
     """Delete a run, and show what was deleted."""
     _cancel_jobs(services, form.get("run", ""))
     plan = _plan_deletion(services, form.get("run", ""), with_replays="replays" in form)
-    is_off_disk = delete_permanently(services.recorder.home, services.recorder.config, plan.deleted)
+    is_off_disk = delete_permanently(services.recorder.home, services.recorder.config, plan.deleted, services.caller)
     return render_page(request, "delete.html", run=None, plan=plan, is_off_disk=is_off_disk)
 
 
@@ -135,9 +133,9 @@ def _plan_deletion(services: Services, name: str, with_replays: bool) -> Deletio
     return plan_deletion(services.database(), [read_summary(services, name).id], with_replays)
 
 
-@routes.unlisted("POST", "/runs/{id:path}")
+@routes.unlisted("POST", "/runs/{id:path}", needs=Permission.READ)
 def submit_form(services: AppServices, id: str, form: FormFields) -> Response:
-    """Carry out the action of a button on a page, then return to that page."""
+    """Carry out the action of a button on a page, then return to that page. Each action checks the caller's role."""
     updated = _apply_action(services, id, form)
     run_segment = quote_segment(updated.id)
     pages = {"failures": "/failures", "diff": f"/diff?b={run_segment}"}
@@ -149,6 +147,8 @@ def submit_form(services: AppServices, id: str, form: FormFields) -> Response:
 
 def _apply_action(services: Services, name: str, form: dict[str, str]) -> RunSummary:
     action = form.get("action", "")
+    is_about_scores = action in (*_VERDICT_BY_ACTION, "remove")
+    check_permission(services.caller, Permission.SCORE if is_about_scores else Permission.MANAGE)
     if action == "stop":
         return _stop_run(services, name, form.get("note", ""))
     if action in ("resolve", "resume"):
@@ -194,22 +194,22 @@ def _keep_saved_fields(run: Run, new: NewScore) -> NewScore:
 
 
 def _record_score(services: Services, run: Run, new: NewScore) -> None:
-    if new.ok is None and new.value is None:
-        raise PlayheadError("a score needs a verdict or a value. Give `ok`, `value` or both.")
+    scored = new.as_scored()
     if new.step is not None and new.step not in run.numbers:
         raise PlayheadError(f"run {run.id} has no step '{new.step[:100]}'. Give the `id` of one of its `steps`.")
-
-    scored = Scored(new.ok, new.name, new.note, new.value, new.step)
-    interventions.record_score(services.recorder.home, run.id, scored, services.recorder.config.redact)
+    interventions.record_score(services.recorder.home, run.id, scored, services.recorder.config.redact, services.caller)
 
 
 def _remove_score(services: Services, name: str, removal: ScoreRemoved) -> RunSummary:
+    check_permission(services.caller, Permission.SCORE if removal.source == "person" else Permission.MANAGE)
     run = read_run(services.database(), name)
     if not any(_is_removed_by(existing, removal) for existing in run.scores):
         raise NotFoundError(
             f"run {run.id} has no such score. Give the `name`, `source` and `step` of one of its `scores`."
         )
-    interventions.remove_score(services.recorder.home, run.id, removal, services.recorder.config.redact)
+    interventions.remove_score(
+        services.recorder.home, run.id, removal, services.recorder.config.redact, services.caller
+    )
     return read_summary(services, run.id)
 
 
@@ -223,12 +223,13 @@ def _stop_run(services: Services, name: str, note: str) -> RunSummary:
     job = services.jobs.find(name)
     if job and job.state == "running":  # a replay that this server is running
         services.jobs.cancel(name)
+        audit.record(services.recorder.home, services.caller, "stop", job.id, project_of(job.id))
         return read_summary(services, name)
 
     summary = read_summary(services, name)
     if problem := interventions.why_it_cannot_stop(summary):
         raise PlayheadError(problem)
-    interventions.stop_run(services.recorder.home, summary.id, note, services.recorder.config.redact)
+    interventions.stop_run(services.recorder.home, summary.id, note, services.recorder.config.redact, services.caller)
 
     # Give the proxies a moment to cancel the calls in flight, so that the response shows the run as stopped.
     deadline = time.monotonic() + _STOP_WAIT_SECONDS
@@ -241,5 +242,7 @@ def _stop_run(services: Services, name: str, note: str) -> RunSummary:
 
 def _resolve_run(services: Services, name: str, note: str, resume: bool) -> RunSummary:
     run_id = read_summary(services, name).id
-    interventions.resolve(services.recorder.home, run_id, note, resume, services.recorder.config.redact)
+    interventions.resolve(
+        services.recorder.home, run_id, note, resume, services.recorder.config.redact, services.caller
+    )
     return read_summary(services, run_id)

@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute
 
 from playhead.dashboard.routes import (
     actions,
+    audit,
     calls,
     comparisons,
     experiments,
@@ -51,6 +52,7 @@ REGISTRIES = (
     versions.routes,
     comparisons.routes,
     experiments.routes,
+    audit.routes,
     operations.routes,
     mcp.routes,
 )

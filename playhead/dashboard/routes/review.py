@@ -10,6 +10,7 @@ from msgspec import Struct
 from playhead.analysis.conversation import read_conversation
 from playhead.analysis.formatting import format_call
 from playhead.analysis.transcript import TranscriptLine, clip_lines
+from playhead.dashboard.permissions import check_permission
 from playhead.dashboard.routes.filters import FigureScope
 from playhead.dashboard.routing import (
     AppServices,
@@ -20,6 +21,7 @@ from playhead.dashboard.routing import (
 from playhead.dashboard.services import Services
 from playhead.formats.recording import Recording
 from playhead.recorder import interventions
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import MAX_NOTE_LENGTH, Scored, ScoreRemoved
 from playhead.schemas.runs import Run, RunSummary, Score, Step
@@ -113,9 +115,10 @@ def evaluators(
     return EvaluatorList(measure_agreement(services.database(), wanted))
 
 
-@routes.unlisted("POST", "/review")
+@routes.unlisted("POST", "/review", needs=Permission.READ)
 def submit_review(request: Request, services: AppServices, form: FormFields) -> Response:
     """Give or take back a verdict, and return to the same place in the queue."""
+    check_permission(services.caller, Permission.SCORE)
     run = get_run(services.database(), form.get("run", ""))
     query = [(name, value) for name, value in parse_qsl(request.url.query) if name != "reviewed"]
     action = form.get("action")
@@ -137,7 +140,9 @@ def _give_verdict(services: Services, run: Run, passed: bool, note: str) -> None
         names += run.overruled_by_pass
     for name in names:
         score = Scored(passed, name, note)
-        interventions.record_score(services.recorder.home, run.id, score, services.recorder.config.redact)
+        interventions.record_score(
+            services.recorder.home, run.id, score, services.recorder.config.redact, services.caller
+        )
 
 
 def _remove_verdicts(services: Services, run: Run) -> None:
@@ -145,7 +150,9 @@ def _remove_verdicts(services: Services, run: Run) -> None:
     for score in run.scores:
         if score.source == "person" and score.step is None and score.ok is not None:
             removal = ScoreRemoved(score.name)
-            interventions.remove_score(services.recorder.home, run.id, removal, services.recorder.config.redact)
+            interventions.remove_score(
+                services.recorder.home, run.id, removal, services.recorder.config.redact, services.caller
+            )
 
 
 def _list_messages(run: Run, recording: Recording) -> list[ReviewMessage]:
