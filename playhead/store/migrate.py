@@ -32,7 +32,14 @@ _CREATE_TABLE = re.compile(
 _ALTER_TABLE = re.compile(r"\s*ALTER TABLE (?P<table>\w+)\s(?P<changes>.*)", re.DOTALL)
 _CREATE_VIEW = re.compile(r"\s*(?P<head>CREATE (?:OR REPLACE VIEW|VIEW IF NOT EXISTS) \w+)\s(?P<rest>.*)", re.DOTALL)
 # Other tables are sharded by `run`. All versions of a row are then on one shard, where the latest replaces the others.
-_SHARDING_KEYS = {"access_keys": "digest", "runs": "id", "versions": "id", "migrations": "number", "news": "writer"}
+_SHARDING_KEYS = {
+    "alert_notices": "alert",
+    "access_keys": "digest",
+    "runs": "id",
+    "versions": "id",
+    "migrations": "number",
+    "news": "writer",
+}
 
 
 def migrate(database: ClickHouse) -> None:
