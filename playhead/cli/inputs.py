@@ -47,7 +47,7 @@ def stored_id(label: str) -> str:
     if not label:
         return label
     _, config = load_home_and_config()
-    return Scrubber(redactor=Redactor.from_settings(config.redact)).scrub_run_id(label)
+    return Scrubber(redactor=Redactor.from_settings(config.redact)).scrub_name(label)
 
 
 def is_tape_source(source: str) -> bool:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.schemas.exchange import Event, Exchange, Fault, Request, Response
+from playhead.schemas.projects import DEFAULT_PROJECT
 from playhead.schemas.routing import Attempt
 from playhead.schemas.settings import Price, Rules
 from playhead.schemas.spans import Span
@@ -72,6 +73,8 @@ class EventEntry(Struct, frozen=True, tag="noted", omit_defaults=True):
 
     event: Event
     is_imported: bool = False
+    project: str = DEFAULT_PROJECT
+    """For an event that names a step and no run: the project in which that step is looked for."""
 
 
 class ImportEntry(Struct, frozen=True, tag="imported"):
@@ -97,6 +100,8 @@ class SpanEntry(Struct, frozen=True, tag="span"):
     """The run label of the request that brought it."""
     exchange: Exchange | None
     """The whole call, if it is a model's or a tool's span."""
+    project: str = DEFAULT_PROJECT
+    """The project of the caller that sent it."""
 
 
 Entry = RequestEntry | AttemptEntry | ResponseEntry | EndEntry | EventEntry | ImportEntry | ReindexEntry | SpanEntry

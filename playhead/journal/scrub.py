@@ -26,7 +26,7 @@ from playhead.schemas.exchange import Event, Exchange, Fault, Headers, Labels, R
 from playhead.schemas.headers import HOOK_AGE, THREAD, WITHIN
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
-from playhead.schemas.projects import without_project
+from playhead.schemas.projects import project_of, run_id_in, without_project
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.runs import JUDGED_RUN_TAG
 from playhead.schemas.settings import without_userinfo
@@ -179,25 +179,28 @@ class Scrubber:
         return replace(event, run=run, data=self._scrub_json(event.data, _MAX_EVENT_DEPTH))
 
     def scrub_run_id(self, run: str) -> str:
-        """Scrub a run's label. A redacted label gets a hash, because otherwise labels that are redacted to the same
-        text would merge into one run.
-        """
+        """Scrub the label in a run's id. The run stays in its project, even if a pattern matches that name."""
         label = without_project(run)
-        project_prefix = run.removesuffix(label)  # It stays whole, or a pattern could move the run to another project.
-        return project_prefix + self._scrub_name(label)
+        scrubbed = self.scrub_name(label)
+        if scrubbed == label:
+            return run
+        return run_id_in(project_of(run), scrubbed)
 
-    def _scrub_name(self, run: str) -> str:
-        if _GENERATED_RUN_ID.fullmatch(run):  # An id that Playhead made says nothing about anyone.
-            return run
-        label = run
-        was_scrubbed_before = REDACTED[:5] in run and _RUN_ID_HASH.search(run)  # Shortening may have cut the mark.
+    def scrub_name(self, name: str) -> str:
+        """Scrub the name of a run, a user or a session. A redacted name gets a hash, because otherwise names that are
+        redacted to the same text would become one.
+        """
+        if _GENERATED_RUN_ID.fullmatch(name):  # An id that Playhead made says nothing about anyone.
+            return name
+        without_hash = name
+        was_scrubbed_before = REDACTED[:5] in name and _RUN_ID_HASH.search(name)  # Shortening may have cut the mark.
         if was_scrubbed_before:
-            label = run[:-13]
-        if self.scrub_text(label) == label:
-            return run
-        scrubbed = self.scrub_text(run)
-        if self.redactor and scrubbed != run:
-            return f"{scrubbed[:150]}-{short_hash(run)}"
+            without_hash = name[:-13]
+        if self.scrub_text(without_hash) == without_hash:
+            return name
+        scrubbed = self.scrub_text(name)
+        if self.redactor and scrubbed != name:
+            return f"{scrubbed[:150]}-{short_hash(name)}"
         return scrubbed
 
     def scrub_tags(self, tags: Mapping[str, str]) -> dict[str, str]:
@@ -349,8 +352,8 @@ class Scrubber:
             tags=self.scrub_tags(labels.tags),
             reason=reason,
             # Like a run's label, a redacted id keeps a hash, so that different users stay apart.
-            user=_scrub_if_set(labels.user, self.scrub_run_id),
-            session=_scrub_if_set(labels.session, self.scrub_run_id),
+            user=_scrub_if_set(labels.user, self.scrub_name),
+            session=_scrub_if_set(labels.session, self.scrub_name),
             project=labels.project,
         )
 

@@ -172,7 +172,7 @@ def _build_entry(span: ReceivedSpan, labels: Labels, settings: Settings, scrubbe
     if exchange and exchange.response and description.error:
         body = scrubber.replace_secrets(exchange.response.body, is_error=True)
         exchange = replace(exchange, response=replace(exchange.response, body=body))
-    return SpanEntry(_scrub_span(description, labels, scrubber), labels.run, exchange)
+    return SpanEntry(_scrub_span(description, labels, scrubber), labels.run, exchange, labels.project)
 
 
 def _scrub_span(span: Span, labels: Labels, scrubber: Scrubber) -> Span:
@@ -182,7 +182,7 @@ def _scrub_span(span: Span, labels: Labels, scrubber: Scrubber) -> Span:
         return scrubber.scrub_text(text or "", is_error)[:max_length]
 
     def scrub_id(text: str | None) -> str | None:
-        return scrubber.scrub_run_id(text) if text else None
+        return scrubber.scrub_name(text) if text else None
 
     named = Labels(user=scrub_id(span.user or labels.user), session=scrub_id(span.session or labels.session))
     user, session = identify(named, Prompt())

@@ -39,6 +39,7 @@ from playhead.recorder.traces import TraceRecorder
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Started, Stopped
 from playhead.schemas.exchange import Event, Exchange
+from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading, get_exchange_id
 from playhead.schemas.runs import Placement, Step
 from playhead.schemas.settings import Config
@@ -191,7 +192,7 @@ class BatchBuilder:
         """Return how this entry's run may depend on a step that is not known yet, or None if it does not."""
         self._restore_state()
         if isinstance(entry, EventEntry):
-            if _get_named_call_id(entry.event) and not self._assign_run(entry.event).run:
+            if _get_named_call_id(entry.event) and not self._assign_run(entry).run:
                 return MissingParent("turn")
             return None
         if not isinstance(entry, RequestEntry):
@@ -336,7 +337,7 @@ class BatchBuilder:
     # Events
 
     def _add_event(self, writer: WriterPosition, entry: EventEntry) -> None:
-        event = self._assign_run(entry.event)
+        event = self._assign_run(entry)
         self._batch.events.append(event)
         if not entry.is_imported:
             self._live_runs.add(event.run)
@@ -351,12 +352,18 @@ class BatchBuilder:
         elif event.kind in (Stopped.KIND, Resolved.KIND) and not entry.is_imported:
             self._orders.append(PeerEvent("order", event.run, [event.id]))
 
-    def _assign_run(self, event: Event) -> Event:
-        """Give an event the run of the step that it names. Unlabelled agents name a step in gates and handoffs."""
+    def _assign_run(self, entry: EventEntry) -> Event:
+        """Give an event the run of the step that it names. Unlabelled agents name a step in gates and handoffs.
+
+        Another project's step counts as unknown.
+        """
+        event = entry.event
         if event.run:
             return event
         if call_id := _get_named_call_id(event):
-            return replace(event, run=self._find_run_of_call(call_id))
+            run = self._find_run_of_call(call_id)
+            if run and project_of(run) == entry.project:
+                return replace(event, run=run)
         return event
 
     def _find_run_of_call(self, call_id: str) -> str | None:

@@ -43,8 +43,7 @@ class TwinCandidates:
 class ProxiedCalls:
     """Describes proxied calls, and remembers the recent ones, since the batches of a whole minute may ask for each."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self) -> None:
         self._cache: LRUCache[str, ProxiedCall | None] = LRUCache(_MAX_CACHED_CALLS)
 
     def describe(self, calls: Iterable[tuple[Reading, Exchange]]) -> list[ProxiedCall]:
@@ -61,19 +60,19 @@ class ProxiedCalls:
             self._cache[step.id] = call
         return described
 
-    def find_near(self, spans: Sequence[Span]) -> list[ProxiedCall]:
+    def find_near(self, database: Database, spans: Sequence[Span]) -> list[ProxiedCall]:
         """Return the stored calls whose time and output tokens fit any of these spans."""
         tokens = {span.call.output_tokens for span in spans if span.call}
         if any(span.call and span.call.id for span in spans):  # An id finds its call however the tokens were counted.
             tokens.add(None)
         known = []
         unknown = []
-        for run, step in span_table.find_proxied_steps(self._database, widen(spans, MAX_CLOCK_DIFFERENCE), tokens):
+        for run, step in span_table.find_proxied_steps(database, widen(spans, MAX_CLOCK_DIFFERENCE), tokens):
             if step not in self._cache:
                 unknown.append((run, step))
             elif call := self._cache[step]:
                 known.append(call._replace(run=run))  # Its run may have been merged into another.
-        return known + self.describe(span_table.get_answered_calls(self._database, unknown))
+        return known + self.describe(span_table.get_answered_calls(database, unknown))
 
 
 def digest_exchange(reading: Reading, exchange: Exchange) -> CallDigest:

@@ -1,6 +1,6 @@
 """Stores received spans, so that one trace is one run and one call is one step, in whatever order the spans come.
 
-The spans of a batch are stored after its proxied calls, in three stages:
+The spans of a batch are stored after its proxied calls, one project at a time, in three stages:
 
 1. Each span is placed. A span that reports a call which is stored already only points to that call's step.
 2. If a trace now has spans in several runs, those runs are merged. That happens when its calls passed through the proxy
@@ -29,11 +29,13 @@ from playhead.recorder.observers import FinishedCall
 from playhead.recorder.peers import Position
 from playhead.recorder.proxied_calls import ProxiedCalls, TwinCandidates, digest_exchange, widen
 from playhead.schemas.exchange import HOOK, Event, Exchange
+from playhead.schemas.projects import project_of, run_id_in
 from playhead.schemas.runs import Placement, RunSummary
 from playhead.schemas.settings import Config
 from playhead.schemas.spans import Span
 from playhead.store import delete, read
 from playhead.store import spans as span_table
+from playhead.store.confinement import confine
 from playhead.store.database import ClickHouse
 from playhead.store.peers import publish_deletion
 from playhead.store.runs import get_summaries
@@ -78,6 +80,14 @@ class _Trace:
         self.runs[run] = None
 
 
+@dataclass
+class _Arrivals:
+    """The spans and the proxied calls that one project has in a batch."""
+
+    spans: list[SpanEntry] = field(default_factory=list)
+    calls: list[FinishedCall] = field(default_factory=list)
+
+
 class TraceRecorder:
     """Collects the spans of a batch, and stores them when `store` is called."""
 
@@ -85,7 +95,7 @@ class TraceRecorder:
         self._database = database
         self._writer = writer
         self._index = index
-        self._proxied_calls = ProxiedCalls(database)
+        self._proxied_calls = ProxiedCalls()
         self._entries: list[SpanEntry] = []
         self._finished_calls: list[FinishedCall] = []
         self._has_spans: bool | None = None  # None until the store has been asked
@@ -105,19 +115,35 @@ class TraceRecorder:
         finished, self._finished_calls = self._finished_calls, []
         if finished and not self._has_spans and (self._has_spans is None or self._database.is_shared):
             self._has_spans = span_table.has_spans(self._database)
-        if self._has_spans and (entries or finished):
-            batch = _SpanBatch(self._database, self._writer, self._index, self._proxied_calls, position)
-            batch.store(entries, finished)
+        if not self._has_spans:
+            return
+
+        arrivals: defaultdict[str, _Arrivals] = defaultdict(_Arrivals)
+        for entry in entries:
+            arrivals[entry.project].spans.append(entry)
+        for call in finished:
+            arrivals[project_of(call.reading.step.run)].calls.append(call)
+        for project, arrived in arrivals.items():
+            batch = _SpanBatch(self._database, project, self._writer, self._index, self._proxied_calls, position)
+            batch.store(arrived.spans, arrived.calls)
 
 
 class _SpanBatch:
-    """Takes one batch of spans through the three stages."""
+    """Takes one project's batch of spans through the three stages. It reads only that project's rows."""
 
     def __init__(
-        self, database: ClickHouse, writer: RunWriter, index: LinkIndex, proxied_calls: ProxiedCalls, position: Position
+        self,
+        database: ClickHouse,
+        project: str,
+        writer: RunWriter,
+        index: LinkIndex,
+        proxied_calls: ProxiedCalls,
+        position: Position,
     ) -> None:
         self._position = position
-        self._database = database
+        self._project = project
+        self._database = confine(database, project)
+        self._writable = database
         self._writer = writer
         self._index = index
         self._proxied_calls = proxied_calls
@@ -138,7 +164,7 @@ class _SpanBatch:
         for trace in traces:
             self._correct_stored_spans(trace, new_calls)
             waiting.events += self._place_new_spans(trace)
-        waiting.write(self._database, runs=(), version=0)
+        waiting.write(self._writable, runs=(), version=0)
         self._add_new_calls()
         self._writer.flush(self._position)
 
@@ -161,16 +187,21 @@ class _SpanBatch:
         for run, span in span_table.get_trace_spans(self._database, list(traces), periods):
             traces[span.trace].remember(span, run)
         for trace in traces.values():
-            if linked_run := self._index.run_of_trace(clues.hash_trace_id(trace.id)):
+            if linked_run := self._find_linked_run(trace):
                 trace.runs[linked_run] = None
         return list(traces.values())
+
+    def _find_linked_run(self, trace: _Trace) -> str | None:
+        """Return the run of the latest step that had this trace's id."""
+        return self._index.run_of_trace(clues.hash_trace_id(trace.id), self._project)
 
     def _find_early_traces(self, new_calls: Sequence[ProxiedCall]) -> set[str]:
         """Return the traces with a stored span that may report one of the calls which have only now been stored."""
         if not new_calls:
             return set()
         tokens = {call.digest.output_tokens for call in new_calls}
-        spans = span_table.find_spans_with_own_step(self._database, widen(new_calls, MAX_CLOCK_DIFFERENCE), tokens)
+        periods = widen(new_calls, MAX_CLOCK_DIFFERENCE)
+        spans = span_table.find_spans_with_own_step(self._database, self._project, periods, tokens)
         candidates = TwinCandidates(new_calls)
         return {span.trace for span in spans if candidates.rank(span, None)}
 
@@ -178,7 +209,7 @@ class _SpanBatch:
         """Load the proxied calls that the spans may report, and the spans that have reported those calls before."""
         calls = {call.step: call for call in new_calls}
         if spans := [entry.span for entry in entries if entry.span.call]:
-            nearby = TwinCandidates(self._proxied_calls.find_near(spans))
+            nearby = TwinCandidates(self._proxied_calls.find_near(self._database, spans))
             calls |= {call.step: call for span in spans for call in nearby.rank(span, None)}
         self._candidates = TwinCandidates(calls.values())
         for span in span_table.get_spans_of_steps(self._database, list({call.run for call in calls.values()}), calls):
@@ -191,7 +222,7 @@ class _SpanBatch:
         if not new_calls:
             return
         for step, reports in ReportedCalls(trace.spans.values()).by_step.items():
-            owner = next((span for span in reports if span.own_step == step), None)
+            owner = next((span for span in reports if span.own_step(self._project) == step), None)
             twin = self._find_proxied_twin(owner, trace) if owner else None
             if not twin:
                 continue
@@ -205,9 +236,9 @@ class _SpanBatch:
         """
         entries = [entry for entry in trace.entries.values() if entry.span.id not in trace.spans]
         entries.sort(key=lambda entry: (entry.span.kind != "model", entry.span.started_at))
-        own_run = clues.hash_trace_id(trace.id).hex()[:16]
+        own_run = run_id_in(self._project, clues.hash_trace_id(trace.id).hex()[:16])
         kinds = {span.kind for span in (*trace.spans.values(), *(entry.span for entry in entries))}
-        if kinds == {"other"} and not trace.label and not self._index.run_of_trace(clues.hash_trace_id(trace.id)):
+        if kinds == {"other"} and not trace.label and not self._find_linked_run(trace):
             return [entry.span.to_event(own_run) for entry in entries]
 
         # The proxied calls are looked for first, since they decide the run of the other spans.
@@ -242,7 +273,7 @@ class _SpanBatch:
             run = trace.run_of_span[reports[0].id]
         else:
             self._new_calls[run][step] = exchange
-        owner = next((report for report in reports if report.own_step == step), None)
+        owner = next((report for report in reports if report.own_step(self._project) == step), None)
         if owner and all(_count_details(span) > _count_details(report) for report in reports):
             # The id and the start stay, because they are the key of the step's rows.
             self._new_calls[run][step] = replace(exchange, id=step, started_at=owner.started_at)
@@ -296,9 +327,11 @@ class _SpanBatch:
         suspects = set()
         runs: set[str] = set()
         for trace in traces:
-            if own_steps := {span.own_step for span in trace.spans.values() if span.step not in (None, span.own_step)}:
-                suspects |= own_steps
-                runs |= trace.runs.keys()
+            for span in trace.spans.values():
+                own_step = span.own_step(self._project)
+                if span.step not in (None, own_step):
+                    suspects.add(own_step)
+                    runs.update(trace.runs)
         return span_table.find_runs_of_steps(self._database, list(runs), suspects)
 
     def _rewrite_runs(self, merges: dict[str, str], redundant: dict[str, str]) -> None:
@@ -307,7 +340,7 @@ class _SpanBatch:
             return
         recordings = read.get_recordings(self._database, list(runs), verify=False)
         for run in set(redundant.values()):
-            delete.erase_steps(self._database, run, [step for step in redundant if redundant[step] == run])
+            delete.erase_steps(self._writable, run, [step for step in redundant if redundant[step] == run])
         for step in redundant:
             self._index.forget(step)
         self._writer.forget_runs(runs)
@@ -325,10 +358,10 @@ class _SpanBatch:
         self._writer.flush(self._position)
 
         if merges:
-            delete.erase_merged_runs(self._database, merges.keys())
+            delete.erase_merged_runs(self._writable, merges.keys())
             self._writer.forget_runs(merges.keys())
         if merges or redundant:
-            publish_deletion(self._database, [""])
+            publish_deletion(self._writable, [""])
 
     def _link_again(self, recording: Recording) -> None:
         """Link all the steps of a run from its start, as they would be linked on a tape."""

@@ -13,6 +13,7 @@ DEFAULT_PROJECT = "default"
 
 NAME_PATTERN = r"[a-z0-9][a-z0-9_-]{0,39}"
 
+_SHORT_ID_LENGTH = 8
 _PREFIX = re.compile(rf"@({NAME_PATTERN}):")
 
 
@@ -37,6 +38,12 @@ def run_id_in(project: str, name: str) -> str:
     if project == DEFAULT_PROJECT and not _PREFIX.match(label):
         return label
     return f"@{project}:{label}"
+
+
+def short_run_id(run_id: str) -> str:
+    """Shorten an id that Playhead has generated, so that commands still find its run."""
+    label = without_project(run_id)
+    return run_id.removesuffix(label) + label[:_SHORT_ID_LENGTH]
 
 
 def without_project(run_id: str) -> str:

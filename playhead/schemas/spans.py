@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from playhead.schemas.events import EventData
 from playhead.schemas.exchange import AwareDatetime, Event
+from playhead.schemas.projects import run_id_in
 
 SpanKind = Literal["model", "tool", "retrieval", "agent", "other"]
 
@@ -91,10 +92,9 @@ class Span(EventData, frozen=True, kw_only=True):
         """An id that no span of another trace has. It is also the id of the span's event."""
         return f"{self.trace}-{self.id}"
 
-    @property
-    def own_step(self) -> str:
-        """The id of the exchange that is made from this span."""
-        return hashlib.sha256(self.key.encode()).hexdigest()[:16]
+    def own_step(self, project: str) -> str:
+        """Return the id of the exchange that is made from this span. Two projects may send the same span."""
+        return hashlib.sha256(run_id_in(project, self.key).encode()).hexdigest()[:16]
 
     def to_event(self, run: str, is_correction: bool = False) -> Event:
         """Wrap the span in an event. Events never change, so a correction is a second event whose id sorts later."""

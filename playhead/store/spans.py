@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.projects import run_id_in
 from playhead.schemas.readings import Reading, StepFacts
 from playhead.schemas.runs import Step
 from playhead.schemas.spans import Span
 from playhead.store import id_filters
-from playhead.store.database import Database, from_microseconds, to_microseconds
+from playhead.store.database import Database, from_microseconds, sql_literal, to_microseconds
 from playhead.store.filters import START, Conditions
 from playhead.store.id_filters import query_batches
 
@@ -44,11 +45,12 @@ def _query_spans(database: Database, batches: Iterable[Conditions]) -> list[tupl
 
 
 def find_spans_with_own_step(
-    database: Database, periods: Iterable[Period], output_tokens: Collection[int | None]
+    database: Database, project: str, periods: Iterable[Period], output_tokens: Collection[int | None]
 ) -> list[Span]:
     """Return the spans that were made into steps, began in these periods and may have one of these token counts."""
     tokens = "JSONExtract(data, 'call', 'output_tokens', 'Nullable(UInt64)')"
-    has_own_step = "JSONExtractString(data, 'step') = lower(hex(substring(SHA256(id), 1, 8)))"  # as `Span.own_step`
+    digest = f"SHA256(concat({sql_literal(run_id_in(project, ''))}, id))"  # as in `Span.own_step`
+    has_own_step = f"JSONExtractString(data, 'step') = lower(hex(substring({digest}, 1, 8)))"
     counts = [count for count in output_tokens if count]
     where = Conditions(_IS_SPAN, _began_in(periods), has_own_step, _may_be_among(tokens, counts))
     return [span for _, span in _query_spans(database, [where])]

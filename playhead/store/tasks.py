@@ -11,8 +11,10 @@ from playhead.analysis.findings.tool_calls import ToolCounts
 from playhead.analysis.user_text import is_small_talk
 from playhead.analysis.why.contrast import Kinship
 from playhead.schemas import jsontext
+from playhead.schemas.projects import project_of
 from playhead.schemas.runs import EXPERIMENT_TAG, TASK_TAG, RunSummary
 from playhead.store import id_filters
+from playhead.store.confinement import id_is_in
 from playhead.store.database import ClickHouse, Database
 from playhead.store.filters import IS_JUDGE, IS_TRIAL, IS_WHY_REPLAY, START, Conditions
 from playhead.store.id_filters import query_batches
@@ -30,8 +32,9 @@ _IS_PASSING_PEER = f"passed = true AND replay_of = '' AND NOT {IS_JUDGE}"
 
 
 class Task(NamedTuple):
-    """What says which task a run had. Each part is empty if the run lacks it."""
+    """What says which task a run had. Each part is empty if the run lacks it. Two projects never share a task."""
 
+    project: str
     tag: str
     experiment: str
     opening: str  # a digest of the opening request
@@ -56,7 +59,7 @@ def get_run_rows(database: Database, runs: Sequence[str]) -> list[RunRow]:
         summary = jsontext.decode(summary_json, RunSummary)
         if is_small_talk(summary.title):  # an earlier release stored no digest, so the title stands in for it
             opening = b""
-        task = Task(tag.decode(), experiment.decode(), opening.decode())
+        task = Task(project_of(summary.id), tag.decode(), experiment.decode(), opening.decode())
         found.append(RunRow(summary, version, task, bool(is_explained), tuple(run.decode() for run in compared_with)))
     return found
 
@@ -76,13 +79,14 @@ def match_task(where: Conditions, task: Task) -> str:
     Where both runs have a task tag, it decides. Two experiments may number their tasks alike, so their trials must open
     alike too.
     """
+    in_project = id_is_in(task.project, "id")
     same_opening = f"opening = {where.bind_text(task.opening)}" if task.opening else "false"
     if not task.tag:
-        return f"({same_opening})"
+        return f"({in_project} AND {same_opening})"
     same_tag = f"{_TASK} = {where.bind_text(task.tag)}"
     if task.experiment:
         same_tag += f" AND ({_EXPERIMENT} IN ('', {where.bind_text(task.experiment)}) OR {same_opening})"
-    return f"({same_tag} OR {_TASK} = '' AND {same_opening})"
+    return f"({in_project} AND ({same_tag} OR {_TASK} = '' AND {same_opening}))"
 
 
 def find_passing_runs(database: Database, row: RunRow) -> list[str]:

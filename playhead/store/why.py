@@ -1,6 +1,5 @@
 """Explain why stored runs failed, from what the store holds. Nothing here calls a model."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,10 +12,12 @@ from playhead.analysis.why.contrast import Kinship
 from playhead.analysis.why.explain import explain, has_failed
 from playhead.schemas.events import Handshake
 from playhead.schemas.exchange import Event, now
+from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import TRIAL_TAG, WHY_TAG, Run
 from playhead.schemas.why import Explanation, FailureGroup, FailureGroups
 from playhead.store import filters, id_filters, read, tasks
+from playhead.store.confinement import confine
 from playhead.store.database import Database
 from playhead.store.filters import CURRENT_CAUSE, CURRENT_STATUS, Conditions, RunFilter
 from playhead.store.id_filters import query_batches
@@ -67,6 +68,7 @@ class RunExplainer:
             self._runs[event.run or ""].events.append(event)
         self._versions = read.get_version_texts(database, list(filter(None, versions)))
         self._observed: dict[str, ObservedRun] = {}
+        self._tools_by_project: dict[str, dict[str, list[AnnotatedTool]]] = {}
 
     def explain(self, row: RunRow) -> Answer:
         """Explain one of the runs that the explainer was created for."""
@@ -108,27 +110,32 @@ class RunExplainer:
         if run_id not in self._observed:
             readings, events = self._runs[run_id]
             run = assemble_run(run_id, readings, events, LongResults(), now())
-            annotated = dict(self._annotated_tools) if run.tool_calls else {}
+            annotated = dict(self._get_annotated_tools(project_of(run_id))) if run.tool_calls else {}
             for handshake in filter(None, map(Handshake.from_event, events)):
                 if tools := parse_annotated_tools(handshake.response.encode()):
                     annotated[handshake.upstream] = tools
             self._observed[run_id] = observe_run(run, readings, self._versions, annotated)
         return self._observed[run_id]
 
-    @functools.cached_property
-    def _annotated_tools(self) -> dict[str, list[AnnotatedTool]]:
-        """The tools that each MCP server has listed, the latest first. An agent may list them once for many runs."""
-        where = Conditions("kind = 'http' AND setup != '' AND error = ''")
-        latest = f"ORDER BY ts DESC LIMIT 1 BY upstream, setup LIMIT {_MAX_TOOL_LISTS}"
-        lists = self._database.query(f"SELECT run, id, toString(upstream) FROM steps WHERE {where} {latest}")
-        batches = id_filters.steps_in_runs([(run.decode(), step.decode()) for run, step, _ in lists])
-        sql = "SELECT id, response FROM exchanges WHERE $where ORDER BY version DESC LIMIT 1 BY id"
-        responses = {row[0]: row[1] for row in query_batches(self._database, sql, batches)}
+    def _get_annotated_tools(self, project: str) -> dict[str, list[AnnotatedTool]]:
+        if project not in self._tools_by_project:
+            self._tools_by_project[project] = _find_annotated_tools(confine(self._database, project))
+        return self._tools_by_project[project]
 
-        tools = defaultdict[str, list[AnnotatedTool]](list)
-        for _, step, server in lists:
-            tools[server.decode()] += parse_annotated_tools(responses.get(step, b""))
-        return tools
+
+def _find_annotated_tools(database: Database) -> dict[str, list[AnnotatedTool]]:
+    """Return the tools that each MCP server has listed, the latest first. An agent may list them once for many runs."""
+    where = Conditions("kind = 'http' AND setup != '' AND error = ''")
+    latest = f"ORDER BY ts DESC LIMIT 1 BY upstream, setup LIMIT {_MAX_TOOL_LISTS}"
+    lists = database.query(f"SELECT run, id, toString(upstream) FROM steps WHERE {where} {latest}")
+    batches = id_filters.steps_in_runs([(run.decode(), step.decode()) for run, step, _ in lists])
+    sql = "SELECT id, response FROM exchanges WHERE $where ORDER BY version DESC LIMIT 1 BY id"
+    responses = {row[0]: row[1] for row in query_batches(database, sql, batches)}
+
+    tools = defaultdict[str, list[AnnotatedTool]](list)
+    for _, step, server in lists:
+        tools[server.decode()] += parse_annotated_tools(responses.get(step, b""))
+    return tools
 
 
 def _is_independent(replay: Run) -> bool:
@@ -141,6 +148,7 @@ def find_similar_passing_runs(database: Database, run_id: str, limit: int) -> li
 
     The runs of its task come first, and then the latest that share a prompt version with it.
     """
+    database = confine(database, project_of(run_id))
     rows = tasks.get_run_rows(database, [run_id])
     if not rows:
         raise read.no_such_run(run_id)

@@ -116,7 +116,7 @@ class Story:
 
     def recording(self):
         recording = recording_of(*self.exchanges, events=self.events)
-        recording.run = self.label
+        recording.run = self.label or ""
         return recording
 
     def states(self):

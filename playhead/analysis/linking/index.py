@@ -1,7 +1,7 @@
 """Remembers finished steps, so that a later request can be linked to one and compared with it.
 
 Each finished step leaves a `LinkRecord`. The `LinkIndex` files it under every key that a later request might compute
-from its own content.
+from its own content. Each project has keys of its own, so no clue can lead to a step of another project.
 
 The structs here are stored as arrays, so that links survive a restart. Never reorder or remove a field, and add new
 ones at the end, with a default.
@@ -14,6 +14,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 
 from playhead.analysis.digests import hash_bytes
+from playhead.schemas.projects import DEFAULT_PROJECT, project_of
 from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Placement, Usage
 
@@ -87,6 +88,10 @@ class LinkRecord(Struct, frozen=True, array_like=True, gc=False, eq=False):
     is_pending: bool = False  # that result has not come yet
     is_compaction: bool = False  # the step only summarized the history; the next turn follows its parent
 
+    @property
+    def project(self) -> str:
+        return project_of(self.placement.run)
+
     def index_keys(self) -> Iterator[bytes]:
         """Yield every key under which the index files this record."""
         keys = {*self.keys, *self.unique_keys, *self.handle_keys}
@@ -116,6 +121,18 @@ def argument_value_key(value: str) -> bytes:
     return b"=" + value.encode()
 
 
+def _key_in(project: str, key: bytes) -> bytes:
+    """Return the form of a key under which one project's records are filed."""
+    if project == DEFAULT_PROJECT:
+        return key
+    return b"@%b:%b" % (project.encode(), key)
+
+
+def _list_keys(record: LinkRecord) -> list[bytes]:
+    project = record.project
+    return [_key_in(project, key) for key in record.index_keys()]
+
+
 def _overflow_key(key: bytes, run: str) -> bytes:
     return key + run.encode("utf-8", "surrogatepass")
 
@@ -139,11 +156,14 @@ class LinkIndex:
     def get(self, step: str | None) -> LinkRecord | None:
         return self._by_step.get(step or "")
 
-    def find(self, key: bytes, run: str | None) -> list[LinkRecord]:
-        """Return the records under a key, oldest first. If `run` is given, return only that run's."""
+    def find_in_project(self, key: bytes, project: str) -> list[LinkRecord]:
+        """Return a project's records under a key, oldest first."""
+        return self._by_key.get(_key_in(project, key), [])
+
+    def find_in_run(self, key: bytes, run: str) -> list[LinkRecord]:
+        """Return a run's records under a key, oldest first."""
+        key = _key_in(project_of(run), key)
         records = self._by_key.get(key, [])
-        if run is None:
-            return records
         overflow = self._by_key.get(_overflow_key(key, run), [])
         return overflow + [record for record in records if record.placement.run == run]
 
@@ -151,8 +171,8 @@ class LinkIndex:
         """Return the run's latest step whose response had text."""
         return self._latest_text_by_run.get(run)
 
-    def run_of_trace(self, trace_id: bytes) -> str | None:
-        record = self._by_trace.get(trace_id)
+    def run_of_trace(self, trace_id: bytes, project: str) -> str | None:
+        record = self._by_trace.get(_key_in(project, trace_id))
         return record.placement.run if record else None
 
     def is_followed(self, record: LinkRecord, now: datetime) -> bool:
@@ -208,8 +228,8 @@ class LinkIndex:
         if record.snippets:
             self._latest_text_by_run[record.placement.run] = record
         if record.trace_id:
-            self._by_trace[record.trace_id] = record
-        for key in record.index_keys():
+            self._by_trace[_key_in(record.project, record.trace_id)] = record
+        for key in _list_keys(record):
             records = self._by_key.setdefault(key, [])
             records.append(record)
             if len(records) > _MAX_RECORDS_PER_KEY:
@@ -240,13 +260,15 @@ class LinkIndex:
 
     def _unindex(self, record: LinkRecord) -> None:
         run = record.placement.run
-        for key in record.index_keys():
+        for key in _list_keys(record):
             if not self._remove(key, record):
                 self._remove(_overflow_key(key, run), record)
         if self._latest_text_by_run.get(run) is record:
             del self._latest_text_by_run[run]
-        if record.trace_id and self._by_trace.get(record.trace_id) is record:
-            del self._by_trace[record.trace_id]
+        if record.trace_id:
+            trace_key = _key_in(record.project, record.trace_id)
+            if self._by_trace.get(trace_key) is record:
+                del self._by_trace[trace_key]
 
     def _remove(self, key: bytes, record: LinkRecord) -> bool:
         """Remove a record from one key, and return whether it was there."""

@@ -1,7 +1,7 @@
 """Chooses each request's run and parent. Together they are its *placement*.
 
 Every finished step is in the `LinkIndex` under keys that are made from its history and its response. A new request
-computes keys from its own history and looks them up.
+computes keys from its own history and looks them up, always within its own project.
 
 A run label, a session header or a known trace id decides the run, and the search is then limited to that run. Otherwise
 the request joins the run of the step that it follows, or opens a new run. `Placement.linked_by` names the rule that
@@ -51,6 +51,7 @@ from playhead.analysis.linking.tool_traffic import find_requested_call, mcp_serv
 from playhead.analysis.versions import PromptVersion
 from playhead.schemas.exchange import Exchange, get_header
 from playhead.schemas.messages import remove_whitespace
+from playhead.schemas.projects import run_id_in
 from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.schemas.runs import Placement
 from playhead.wire.late_results import Handle
@@ -100,7 +101,7 @@ def place_tool_traffic(
     if earlier := _earlier_placement(index, exchange, run):
         return earlier
     if handle:  # it asks for the result of an earlier call
-        records = index.find(hash_strings(*handle), run)
+        records = _find_records(index, hash_strings(*handle), exchange.labels.project, run)
         if records:
             return Placement(records[-1].placement.run, linked_by="state")
     if wire and not run:
@@ -114,17 +115,28 @@ def place_tool_traffic(
     return None
 
 
+def _find_records(index: LinkIndex, key: bytes, project: str, run: str | None) -> list[LinkRecord]:
+    """Look a key up in a request's run if that is known, and otherwise in its project."""
+    if run:
+        return index.find_in_run(key, run)
+    return index.find_in_project(key, project)
+
+
 def _find_requested_call(index: LinkIndex, exchange: Exchange, wire: WireFacts) -> str | None:
-    return find_requested_call(index, wire, identify_caller(exchange, Prompt()), exchange.started_at)
+    caller = identify_caller(exchange, Prompt())
+    return find_requested_call(index, wire, caller, exchange.labels.project, exchange.started_at)
 
 
 def _run_from_headers(index: LinkIndex, exchange: Exchange) -> str | None:
     headers = exchange.request.headers
-    if run := exchange.labels.run or clues.session_run_id(headers):
-        return run
+    labels = exchange.labels
+    if labels.run:
+        return labels.run
+    if session_run := clues.session_run_id(headers):
+        return run_id_in(labels.project, session_run)
     # Ignore an unknown trace id, because an agent with no span of its own starts a new trace on every call.
     trace = clues.trace_key(headers)
-    return index.run_of_trace(trace) if trace else None
+    return index.run_of_trace(trace, labels.project) if trace else None
 
 
 def _earlier_placement(index: LinkIndex, exchange: Exchange, run: str | None) -> Placement | None:
@@ -138,7 +150,9 @@ def _earlier_placement(index: LinkIndex, exchange: Exchange, run: str | None) ->
 def _unlinked_placement(exchange: Exchange, run: str | None) -> Placement:
     """Place a request that follows no step. If no run is known, the request opens a new run."""
     trace = clues.trace_key(exchange.request.headers)
-    run = run or (trace or hashlib.sha256(exchange.id.encode()).digest()).hex()[:16]
+    if not run:
+        digest = trace or hashlib.sha256(exchange.id.encode()).digest()
+        run = run_id_in(exchange.labels.project, digest.hex()[:16])
     if exchange.labels.run:
         return Placement(run, linked_by="label")
     if clues.session_run_id(exchange.request.headers):
@@ -197,6 +211,7 @@ class _ParentSearch:
         self._digest = request.digest
         self._version = request.version
         self._run = run
+        self._project = request.exchange.labels.project
         self._caller = identify_caller(request.exchange, request.prompt)
         # How the parent was found, for `find_missing_parent`.
         self.skipped_latest_turn = False
@@ -252,7 +267,7 @@ class _ParentSearch:
 
     def _find_parent(self) -> _Match | None:
         for key in self._digest.state_keys:
-            if records := self._index.find(key, self._run):
+            if records := _find_records(self._index, key, self._project, self._run):
                 return _Match(records[-1], "state")
         if record := self._find_by_appended_text():
             self.found_appended_text = True
@@ -417,7 +432,7 @@ class _ParentSearch:
         return conversation_start(self._prompt, self._version)
 
     def _find(self, key: bytes) -> list[LinkRecord]:
-        records = self._index.find(key, self._run)
+        records = _find_records(self._index, key, self._project, self._run)
         if self._run or not (self._caller.user or self._caller.session):
             return records
         return [record for record in records if not self._caller.is_someone_else(record.caller)]

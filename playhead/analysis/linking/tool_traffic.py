@@ -28,6 +28,7 @@ from playhead.analysis.linking.index import (
 )
 from playhead.schemas.exchange import STDIO, Exchange, Request, get_header
 from playhead.schemas.jsontext import loads_or_none
+from playhead.schemas.projects import run_id_in
 from playhead.schemas.readings import WireFacts, tool_step_id
 from playhead.wire.mcp import SESSION_HEADER
 
@@ -53,8 +54,8 @@ class _Candidate(NamedTuple):
     tool_step: str
 
 
-def find_requested_call(index: LinkIndex, wire: WireFacts, caller: Caller, now: datetime) -> str | None:
-    """Return the id of the tool step, in any run, that this traffic most likely belongs to.
+def find_requested_call(index: LinkIndex, wire: WireFacts, caller: Caller, project: str, now: datetime) -> str | None:
+    """Return the id of the tool step, in any run of a project, that this traffic most likely belongs to.
 
     The traffic must contain the call's longest argument. The response that asked for the call must have ended within
     the last ten minutes, and no request may have continued it yet.
@@ -62,7 +63,7 @@ def find_requested_call(index: LinkIndex, wire: WireFacts, caller: Caller, now: 
     sent = {*wire.values, NO_VALUES}
     candidates = []
     for value in sent:
-        for record in index.find(argument_value_key(value), None):
+        for record in index.find_in_project(argument_value_key(value), project):
             age = now - record.ended_at
             if caller.is_someone_else(record.caller):
                 continue
@@ -95,7 +96,7 @@ def mcp_server_run_id(exchange: Exchange) -> str:
     group = str(exchange.started_at.timestamp() // 3600)
     if exchange.request.method == STDIO:
         group = get_header(exchange.request.headers, SESSION_HEADER) or group
-    return hash_strings("mcp", exchange.upstream, group).hex()[:16]
+    return run_id_in(exchange.labels.project, hash_strings("mcp", exchange.upstream, group).hex()[:16])
 
 
 # Comparing values

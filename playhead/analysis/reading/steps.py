@@ -338,7 +338,7 @@ class StepReader:
         result = extract_result(exchange, handle, step.rpc)
         if not result:
             return reading
-        records = self.index.find(hash_strings(*handle), request.placement.run)
+        records = self.index.find_in_run(hash_strings(*handle), request.placement.run)
         if not records:  # there is no other step to show a failure on
             return Reading(replace(step, error=step.error or find_failure(exchange, result, handle)), reading.facts)
         # An MCP task's status may have completed the call already, but its result says more.

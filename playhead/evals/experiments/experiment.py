@@ -92,7 +92,7 @@ class Experiment:
         self.config = self.baseline.config
 
         # Ids and tiers are stored, so they are redacted too. A user may well use a customer's address as an id.
-        scrub = self.baseline.new_scrubber().scrub_run_id
+        scrub = self.baseline.new_scrubber().scrub_name
         self.tiers = [scrub(tier) for tier in self.task_set.tiers]
         self.tasks = [
             replace(task, id=scrub(task.id), tier=scrub(task.tier) if task.tier else None)

@@ -34,7 +34,7 @@ from playhead.policy.routes import (
     listed_fingerprints,
     sends_data_to_provider,
 )
-from playhead.policy.translation import TranslatableRequest, read_translatable_request
+from playhead.policy.translation import TranslatableRequest, TranslatedHistories, read_translatable_request
 from playhead.proxy.addressing import build_direct_request
 from playhead.proxy.forwarder import is_large
 from playhead.proxy.run_commands import private_opener
@@ -55,6 +55,7 @@ from playhead.proxy.transports.route_translation import RouteTranslator
 from playhead.schemas.exchange import Exchange, Fault, Request, get_header
 from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Api
+from playhead.schemas.projects import DEFAULT_PROJECT
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
 from playhead.schemas.settings import Route
 from playhead.wire.encoding import decode_request
@@ -158,7 +159,8 @@ class Router:
         self._responses = responses
         self._slots = slots
         self._tags = tags
-        self._translator = RouteTranslator()
+        # One for each project, since a translator keeps the histories and the thinking of its callers.
+        self._translators: defaultdict[str, RouteTranslator] = defaultdict(RouteTranslator)
         self._per_thread = _ThreadReader()
         self._health: defaultdict[tuple[str, str], HealthRecord] = defaultdict(HealthRecord)
         self._health_by_key: LRUCache[tuple[str, str, str], HealthRecord] = LRUCache(_MAX_TRACKED_KEYS)
@@ -168,7 +170,8 @@ class Router:
 
     async def route(self, call: PreparedCall, policy: Policy, upstream: Transport) -> PreparedCall:
         """Put the decision on the call's record. If the call is routed or refused, also give it a responder."""
-        parsed = await _run(functools.partial(self._parse, call, policy), _is_slow_to_parse(call.request))
+        histories = self._translators[call.exchange.labels.project].histories
+        parsed = await _run(functools.partial(self._parse, call, policy, histories), _is_slow_to_parse(call.request))
         self._record_policy(call, policy)
         if not call.api or not parsed.route:
             return _without_route(call, policy, parsed.query)
@@ -187,11 +190,12 @@ class Router:
     async def run_attempts(self, plan: RoutePlan, call: PreparedCall) -> ResponseStream:
         """Try the candidates of a routed call, and return the response for the client."""
         named_upstream = call.outgoing.upstream
+        translator = self._translators[call.exchange.labels.project]
 
         async def build_call(candidate: Candidate) -> AttemptCall:
             parsed = plan.parsed
             if parsed.translatable:
-                build = self._translator.plan_attempt(call, parsed.translatable, parsed.plain_body, candidate)
+                build = translator.plan_attempt(call, parsed.translatable, parsed.plain_body, candidate)
                 return await _run(build, _is_slow_to_parse(call.request))
             build = functools.partial(AttemptCall.in_callers_api, call, plan.api, parsed.plain_body, candidate)
             return await _run(build, is_large(call.request))
@@ -217,7 +221,7 @@ class Router:
             remove_header(response, b"location")  # The client would follow a redirect, and take its own key along.
         return response
 
-    def _parse(self, call: PreparedCall, policy: Policy) -> _ParsedRequest:
+    def _parse(self, call: PreparedCall, policy: Policy, histories: TranslatedHistories) -> _ParsedRequest:
         request = decode_request(call.request, call.settings.config.proxy.max_body_bytes)
         key_fingerprint = _key_fingerprint(policy, call.request)
         query = build_query(replace(call.exchange, request=request), call.api, self._tags, key_fingerprint)
@@ -225,7 +229,7 @@ class Router:
         if not call.api or not route or not query.is_readable:
             return _ParsedRequest(query, route, Requirements(), request.body)
         reader = self._per_thread.reader
-        translatable = read_translatable_request(policy, route, query, request, reader, self._translator.histories)
+        translatable = read_translatable_request(policy, route, query, request, reader, histories)
         if translatable:
             return _ParsedRequest(query, route, translatable.requirements, request.body, translatable)
         return _ParsedRequest(query, route, read_requirements(reader, call.api, request), request.body)
@@ -260,7 +264,7 @@ class Router:
         owner = None
         if parsed.requirements.state:
             await self._responses.catch_up()
-            owner = await self._owners.find(parsed.requirements.state[1])
+            owner = await self._owners.find(parsed.requirements.state[1], call.exchange.labels.project)
 
         targets = {}
         is_stream = parsed.requirements.streams
@@ -343,8 +347,9 @@ class OwnerIndex:
         self._cache: LRUCache[bytes, ResponseOwner] = LRUCache(_MAX_OWNERS_IN_MEMORY)
         self._lock = threading.Lock()
 
-    async def find(self, response_id: str) -> ResponseOwner | None:
-        key = _owner_key(response_id)
+    async def find(self, response_id: str, project: str) -> ResponseOwner | None:
+        """Return the owner of a response that this project has received."""
+        key = _owner_key(response_id, project)
         with self._lock:
             owner = self._cache.get(key)
         return owner or await asyncio.to_thread(self._search_files, key)
@@ -355,7 +360,9 @@ class OwnerIndex:
             return
         attempt = exchange.attempts[-1]
         owner = ResponseOwner(attempt.upstream, attempt.target)
-        keys = [_owner_key(response_id) for response_id in find_state_ids(exchange.response.body)]
+        keys = [
+            _owner_key(response_id, exchange.labels.project) for response_id in find_state_ids(exchange.response.body)
+        ]
         with self._lock:
             self._cache.update(dict.fromkeys(keys, owner))
         with contextlib.suppress(OSError):  # This process still knows the owner.
@@ -382,5 +389,7 @@ class OwnerIndex:
         return None
 
 
-def _owner_key(response_id: str) -> bytes:
-    return hash_strings(response_id).hex().encode()
+def _owner_key(response_id: str, project: str) -> bytes:
+    if project == DEFAULT_PROJECT:
+        return hash_strings(response_id).hex().encode()
+    return hashlib.blake2b(hash_strings(response_id), digest_size=10, key=project.encode()).hexdigest().encode()

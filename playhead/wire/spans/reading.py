@@ -102,7 +102,7 @@ def build_exchange(span: ReceivedSpan, description: Span, labels: Labels) -> Exc
         if not has_content:
             labels = replace(labels, tags=labels.tags | {UNCHECKED_TAG: NO_CONTENT})
     return Exchange(
-        id=description.own_step,
+        id=description.own_step(labels.project),
         started_at=span.started_at,
         upstream=upstream,
         url=url,
