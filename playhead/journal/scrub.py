@@ -355,6 +355,7 @@ class Scrubber:
             user=_scrub_if_set(labels.user, self.scrub_name),
             session=_scrub_if_set(labels.session, self.scrub_name),
             project=labels.project,
+            key=labels.key,
         )
 
     def _scrub_json(self, value: Any, depth_left: int) -> Any:

@@ -42,6 +42,7 @@ from playhead.proxy.traces import send_otlp_refusal
 from playhead.proxy.transports.base import PreparedCall, Transport, UpstreamRequest
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Exchange, Headers, Request, new_id, now
+from playhead.schemas.projects import project_of, without_project
 from playhead.wire import mcp
 from playhead.wire.paths import generates_output
 from playhead.wire.providers.registry import detect_api, get_provider
@@ -174,12 +175,13 @@ class ProxyApp:
 
     async def _open_call(self, call: PreparedCall, connection: asgi.AsgiConnection) -> ResponseForwarder:
         """Let the transports prepare the call, and journal its request."""
-        scrubber = self._scrubbers.for_relayed_call()
+        project = call.exchange.labels.project
+        scrubber = self._scrubbers.for_relayed_call(project)
         arrived_at = time.perf_counter()
         scrubber.learn(call.settings.keys.values())
         call = await self._transport.prepare(call)
         capture = await start_capture(call, scrubber, arrived_at)
-        self._scrubbers.remember_call_secrets(scrubber)
+        self._scrubbers.remember_call_secrets(scrubber, project)
 
         if call.is_listening:
             task = asyncio.current_task()
@@ -204,8 +206,8 @@ class ProxyApp:
         if self._run is not None:
             tags = dict(labels.tags)
             if labels.run:
-                tags["run"] = labels.run
-            return replace(target, labels=replace(labels, run=self._run, tags=tags))
+                tags["run"] = without_project(labels.run)
+            return replace(target, labels=replace(labels, run=self._run, tags=tags, project=project_of(self._run)))
         if not labels.run:
             return target
         return replace(target, labels=replace(labels, run=self._scrubbers.stored_run_id(labels.run)))

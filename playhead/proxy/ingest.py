@@ -85,6 +85,7 @@ class _RunningTool:
 
     capture: Capture
     scrubber: Scrubber
+    project: str
     is_hooked: bool
     is_listening: bool
     stop_waiting: Callable[[], None] = lambda: None
@@ -119,9 +120,9 @@ class AgentRoutes:
         try:
             match [connection.scope["method"], *path.strip("/").split("/")]:
                 case ["POST", "checks"]:
-                    await self._post_event(Checked, target.labels.run, connection)
+                    await self._post_event(Checked, target.labels, connection)
                 case ["POST", "handoffs"]:
-                    await self._post_event(HandedOff, target.labels.run, connection)
+                    await self._post_event(HandedOff, target.labels, connection)
                 case ["POST", "hooks"] if self._is_replay:
                     await self._announce_hook(connection, settings)
                 case ["POST", "tools"]:
@@ -129,7 +130,7 @@ class AgentRoutes:
                 case ["POST", "mcp", server]:
                     await self._begin_tool_call(server, target.labels, connection, settings)
                 case ["POST", "tools", step]:
-                    await self._end_tool_call(step, dict(parse_qsl(query)), connection, settings)
+                    await self._end_tool_call(step, target.labels.project, dict(parse_qsl(query)), connection, settings)
                 case [_, "traces"]:
                     await self._traces.receive(target.labels, connection, settings)
                 case _:
@@ -147,13 +148,14 @@ class AgentRoutes:
             await asyncio.sleep(0.02)
 
     async def _post_event(
-        self, event_type: type[Checked | HandedOff], run: str | None, connection: asgi.AsgiConnection
+        self, event_type: type[Checked | HandedOff], labels: Labels, connection: asgi.AsgiConnection
     ) -> None:
         try:
             body = await asgi.read_body(connection.receive, MAX_POST_BYTES)
             if body is None:
                 return
-            self._record_event(self._scrub_event(parse_posted_body(body, event_type)), run)
+            event = self._scrub_event(parse_posted_body(body, event_type), labels.project)
+            self._record_event(event, labels)
         except asgi.TooLargeError:
             await _send_error(connection, 413, "request_too_large", "an event may have 1 MB. Shorten its text.")
         except PlayheadError as error:
@@ -161,9 +163,9 @@ class AgentRoutes:
         else:
             await asgi.send_no_content(connection.send)
 
-    def _scrub_event(self, event: Checked | HandedOff) -> Checked | HandedOff:
+    def _scrub_event(self, event: Checked | HandedOff, project: str) -> Checked | HandedOff:
         # Text is scrubbed before it is shortened, so that no key is cut in two.
-        scrubber = self._scrubbers.for_reported_call()
+        scrubber = self._scrubbers.for_reported_call(project)
         step = event.step
         if step:
             step = scrubber.scrub_text(step)[:MAX_ID_LENGTH]
@@ -172,11 +174,12 @@ class AgentRoutes:
         evidence = _shorten_note(scrubber.scrub_text(event.evidence, is_error=True))
         return Checked(scrubber.scrub_text(event.name)[:MAX_NAME_LENGTH], event.ok, evidence, step)
 
-    def _record_event(self, event: Checked | HandedOff, run: str | None) -> None:
+    def _record_event(self, event: Checked | HandedOff, labels: Labels) -> None:
+        run = labels.run
         if isinstance(event, HandedOff) and not run and not event.step:
             raise PlayheadError(_NO_RUN)
         time = now()
-        self._sink.append(EventEntry(event.as_event(run, time, new_id())))
+        self._sink.append(EventEntry(event.as_event(run, time, new_id()), project=labels.project))
         if isinstance(event, HandedOff) and run and self._on_handoff:
             self._on_handoff(run, event.reason, time)
 
@@ -195,7 +198,7 @@ class AgentRoutes:
             return
         headers = asgi.decode_headers(connection.scope["headers"])
         request = _tool_request(server, headers, body)
-        scrubber = self._scrubbers.for_reported_call()
+        scrubber = self._scrubbers.for_reported_call(labels.project)
         scrubber.learn(_listed_secrets(headers))
         call = await self._transport.prepare(self._new_call(server or OWN_PATH_SEGMENT, request, labels, settings))
 
@@ -205,7 +208,7 @@ class AgentRoutes:
             delay_headers.append((own_headers.DELAY.encode(), b"%d" % call.delay_ms))
             call = replace(call, delay_ms=0)
         capture = await start_capture(call, scrubber)
-        self._scrubbers.remember_tool_secrets(scrubber)
+        self._scrubbers.remember_tool_secrets(scrubber, labels.project)
 
         if call.responder:
             call = replace(call, wrap_response=functools.partial(_add_headers, delay_headers))
@@ -217,7 +220,7 @@ class AgentRoutes:
 
         await asyncio.sleep(call.delay_ms / 1000)
         is_listening = server is not None and mcp.LISTEN.encode() in body[:1000]
-        tool = _RunningTool(capture, scrubber, is_hooked=server is None, is_listening=is_listening)
+        tool = _RunningTool(capture, scrubber, labels.project, is_hooked=server is None, is_listening=is_listening)
         self._running[capture.id] = tool
         permission = [(asgi.STEP_HEADER, capture.id.encode()), (own_headers.LIVE.encode(), b"1"), *delay_headers]
         if get_header(headers, own_headers.HOLD):
@@ -272,20 +275,23 @@ class AgentRoutes:
             tool.stop_waiting()
 
     async def _end_tool_call(
-        self, step: str, query: dict[str, str], connection: asgi.AsgiConnection, settings: Settings
+        self, step: str, project: str, query: dict[str, str], connection: asgi.AsgiConnection, settings: Settings
     ) -> None:
-        """Record a tool's outcome. An outcome over the size limit is truncated."""
+        """Record a tool's outcome. An outcome over the size limit is truncated.
+
+        Another project's step gets the same answer as a step that does not exist.
+        """
         max_bytes = settings.config.proxy.max_body_bytes
         body = await asgi.read_body_start(connection.receive, max_bytes)
         if body is None:
             return
         tool = self._running.get(step)
-        if tool:
+        if tool and tool.project == project:
             tool.scrubber.learn(_listed_secrets(asgi.decode_headers(connection.scope["headers"])))
             await self._record_outcome(tool, query, body, is_whole=len(body) <= max_bytes)
         elif self._is_replay:
             problem = parse_posted_body(body, RestoreFailure).unusable[:1000]
-            self.restore_failures.append(self._scrubbers.for_reported_call().scrub_text(problem))
+            self.restore_failures.append(self._scrubbers.for_reported_call(project).scrub_text(problem))
         else:
             raise PlayheadError(f"step '{step[:40]}' waits for no outcome: it has one, or began before the proxy did.")
         await asgi.send_no_content(connection.send)
@@ -312,7 +318,7 @@ class AgentRoutes:
             else:
                 write()
         finally:
-            self._scrubbers.remember_tool_secrets(tool.scrubber)
+            self._scrubbers.remember_tool_secrets(tool.scrubber, tool.project)
             tool.stop_waiting()
 
 

@@ -1,6 +1,7 @@
 """What the proxy derives from the user's settings: the snapshot that one call sees, and the call's scrubber."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from playhead.journal.redaction import Redactor
 from playhead.journal.scrub import Scrubber
 from playhead.policy.routes import Policy
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.projects import project_of
 from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config, Limits, Rules, Upstream
 from playhead.wire.providers.registry import DEFAULT_API
@@ -100,9 +102,27 @@ def _read_key(environment: Mapping[str, str], variable: str) -> str:
     return key
 
 
-class ScrubberFactory:
-    """Gives each call a `Scrubber` that knows the secrets which earlier calls have revealed.
+class _RevealedSecrets:
+    """The latest secrets that one project's calls and tools have revealed."""
 
+    def __init__(self) -> None:
+        self.of_calls: LRUCache[str, None] = LRUCache(_MAX_CALL_SECRETS)
+        self._of_tools: LRUCache[str, None] = LRUCache(_MAX_TOOL_SECRETS)
+        self._lock = threading.Lock()  # A large response is scrubbed in a thread.
+
+    def add_tool_secret(self, secret: str) -> None:
+        with self._lock:
+            self._of_tools[secret] = None
+
+    def list_tool_secrets(self) -> list[str]:
+        with self._lock:
+            return list(self._of_tools)
+
+
+class ScrubberFactory:
+    """Gives each call a `Scrubber` that knows the secrets which earlier calls of its project have revealed.
+
+    What one project calls a secret must not be cut from another project's runs, nor push out that project's secrets.
     If `shared` is given, every call gets that scrubber instead. `token` is the proxy's own access token.
     """
 
@@ -110,46 +130,38 @@ class ScrubberFactory:
         self.redactor: Redactor | None = None
         self._shared = shared
         self._own_secrets = [token] if token else []
-        self._call_secrets: LRUCache[str, None] = LRUCache(_MAX_CALL_SECRETS)
-        self._tool_secrets: LRUCache[str, None] = LRUCache(_MAX_TOOL_SECRETS)
-        self._tool_secrets_lock = threading.Lock()  # A large response is scrubbed in a thread.
+        self._revealed: defaultdict[str, _RevealedSecrets] = defaultdict(_RevealedSecrets)
 
-    def for_relayed_call(self) -> Scrubber:
+    def for_relayed_call(self, project: str) -> Scrubber:
         """Return a scrubber that knows the secrets which tools have returned, since tool results go to the model."""
         if self._shared:
             return self._shared
-        scrubber = Scrubber([*self._own_secrets, *self._list_tool_secrets()], self.redactor)
-        scrubber.on_issued = self._add_tool_secret
+        revealed = self._revealed[project]
+        scrubber = Scrubber([*self._own_secrets, *revealed.list_tool_secrets()], self.redactor)
+        scrubber.on_issued = revealed.add_tool_secret
         return scrubber
 
-    def for_reported_call(self) -> Scrubber:
+    def for_reported_call(self, project: str) -> Scrubber:
         """Return a scrubber that also knows the keys of relayed calls, since an agent may quote their errors."""
         if self._shared:
             return self._shared
-        return Scrubber([*self._own_secrets, *self._call_secrets, *self._list_tool_secrets()], self.redactor)
+        revealed = self._revealed[project]
+        return Scrubber([*self._own_secrets, *revealed.of_calls, *revealed.list_tool_secrets()], self.redactor)
 
-    def remember_call_secrets(self, scrubber: Scrubber) -> None:
+    def remember_call_secrets(self, scrubber: Scrubber, project: str) -> None:
         if self._shared:
             return
         for secret in scrubber.learned:
-            self._call_secrets[secret] = None
+            self._revealed[project].of_calls[secret] = None
 
-    def remember_tool_secrets(self, scrubber: Scrubber) -> None:
+    def remember_tool_secrets(self, scrubber: Scrubber, project: str) -> None:
         if self._shared:
             return
         for secret in scrubber.learned:
-            self._add_tool_secret(secret)
+            self._revealed[project].add_tool_secret(secret)
 
-    def stored_run_id(self, label: str) -> str:
-        """Return the id under which a run with this label is stored. Redaction may change it."""
+    def stored_run_id(self, run: str) -> str:
+        """Return the id under which a run is stored. Redaction may change its label."""
         if not self.redactor:
-            return label
-        return self.for_relayed_call().scrub_run_id(label)
-
-    def _add_tool_secret(self, secret: str) -> None:
-        with self._tool_secrets_lock:
-            self._tool_secrets[secret] = None
-
-    def _list_tool_secrets(self) -> list[str]:
-        with self._tool_secrets_lock:
-            return list(self._tool_secrets)
+            return run
+        return self.for_relayed_call(project_of(run)).scrub_run_id(run)

@@ -64,11 +64,11 @@ class TraceReceiver:
         if body is None:
             return
 
-        scrubber = self._scrubbers.for_reported_call()
+        scrubber = self._scrubbers.for_reported_call(labels.project)
         scrubber.learn([*settings.keys.values(), *credentials.secrets_in_headers(headers)])
         async with self._one_at_a_time:
             reply = await asyncio.to_thread(self._record, body, headers, labels, settings, scrubber)
-        self._scrubbers.remember_call_secrets(scrubber)
+        self._scrubbers.remember_call_secrets(scrubber, labels.project)
         await _send(connection, 200, media_type, reply)
 
     def _record(self, body: bytes, headers: Headers, labels: Labels, settings: Settings, scrubber: Scrubber) -> bytes:

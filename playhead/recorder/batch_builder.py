@@ -36,8 +36,9 @@ from playhead.recorder.observers import FinishedCall, StoredBatch
 from playhead.recorder.peers import Peers, Position
 from playhead.recorder.reindex import reindex_runs
 from playhead.recorder.traces import TraceRecorder
+from playhead.schemas.audit import Audited, read_audit_entry
 from playhead.schemas.errors import NotFoundError
-from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Started, Stopped
+from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Scored, Started, Stopped
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading, get_exchange_id
@@ -149,7 +150,7 @@ class BatchBuilder:
         batch = self._batch
         self._batch = Batch(self._write_cache)
         self._late_events.drop_orphans(batch)
-        if not (batch.steps or batch.events or batch.stale_runs):
+        if not (batch.steps or batch.events or batch.stale_runs or batch.audit_entries):
             return
         orders = self._orders
         self._orders = []
@@ -338,6 +339,12 @@ class BatchBuilder:
 
     def _add_event(self, writer: WriterPosition, entry: EventEntry) -> None:
         event = self._assign_run(entry)
+        is_from_tape = entry.is_imported and event.run  # A tape's events were caused on another server.
+        if not is_from_tape and (audit_entry := read_audit_entry(event)):
+            self._batch.audit_entries.append(audit_entry)
+        if event.kind == Audited.KIND:
+            return
+
         self._batch.events.append(event)
         if not entry.is_imported:
             self._live_runs.add(event.run)
@@ -439,8 +446,8 @@ class BatchBuilder:
 
 
 def _get_named_call_id(event: Event) -> str | None:
-    """Return the id of the call that a gate or a handoff is about, if it names one."""
-    content = Checked.from_event(event) or HandedOff.from_event(event)
+    """Return the id of the call that a gate, a handoff or a score is about, if it names one."""
+    content = Checked.from_event(event) or HandedOff.from_event(event) or Scored.from_event(event)
     if content and content.step:
         return get_exchange_id(content.step)
     return None

@@ -86,7 +86,7 @@ def export(*spans):
     return {"resourceSpans": [{"scopeSpans": scopes}]}
 
 
-def receive(*spans, sink=None, run=None):
+def receive(*spans, sink=None, run=None, project="default"):
     """Pass spans through the proxy's receiver, and return the sink that got their entries."""
     sink = Entries() if sink is None else sink
 
@@ -98,5 +98,5 @@ def receive(*spans, sink=None, run=None):
 
     connection = AsgiConnection({"method": "POST", "headers": [(b"content-type", b"application/json")]}, read, send)
     receiver = TraceReceiver(sink, ScrubberFactory(None), is_replay=False)
-    asyncio.run(receiver.receive(Labels(run), connection, Settings.offline(Config())))
+    asyncio.run(receiver.receive(Labels(run, project=project), connection, Settings.offline(Config())))
     return sink
