@@ -70,6 +70,7 @@ UntilOption = Annotated[
 ]
 UserOption = Annotated[str, typer.Option("--user", metavar="ID", help="Only runs of this end user.")]
 SessionOption = Annotated[str, typer.Option("--session", metavar="ID", help="Only runs of this session.")]
+ProjectOption = Annotated[str, typer.Option("--project", metavar="NAME", help="Only runs of this project.")]
 CursorOption = Annotated[
     str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
 ]
@@ -115,6 +116,7 @@ class RunFilterFlags:
     tag: TagsOption = None
     user: UserOption = ""
     session: SessionOption = ""
+    project: ProjectOption = ""
     score: Annotated[
         str, typer.Option("--score", metavar="S", help="Only runs whose scores say this: passed, failed or unscored.")
     ] = ""
@@ -149,6 +151,7 @@ class RunFilterFlags:
             tags=self.tag or (),
             user=stored_id(self.user),
             session=stored_id(self.session),
+            project=self.project,
             score=self.score,
             cause=self.cause,
             attention=self.attention,

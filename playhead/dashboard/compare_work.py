@@ -112,6 +112,10 @@ class CompareWork(PaidWork):
             self.warnings.append(f"{format_count(len(refusals), 'run')} cannot be replayed. One reason: {refusals[0]}")
 
     @property
+    def project(self) -> str:
+        return self.runner.progress.project
+
+    @property
     def identity(self) -> Hashable:
         return self.runner.progress.path
 

@@ -1,7 +1,7 @@
 """Runs the dashboard's long, paid work in the background: replays, comparisons, proofs, fixes and judges' calls.
 
-To add a kind, subclass `PaidWork`. A form gets its `quote`, and hands it to `JobRunner.start`. The job's page then
-shows its progress, its result or its error, and can cancel it.
+To add a kind, subclass `PaidWork`. A form gets its `quote`, and hands it to `services.jobs.start`. The job's page
+then shows its progress, its result or its error, and can cancel it.
 
 Jobs are kept in memory only. Work that can resume saves its own progress, so the same request continues it, even after
 a restart.
@@ -19,8 +19,10 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from playhead.schemas.callers import Caller
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import new_id, now
+from playhead.schemas.projects import DEFAULT_PROJECT, project_of, run_id_in
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """Paid work that the server does in the background."""
 
     id: str
-    """The job's id. For a replay, it is also the id of the new run."""
+    """The job's id, which names its project as a run's id does. For a replay, it is also the id of the new run."""
     kind: str
     """`replay`, `comparison`, `judge`, `proof` or `fix`."""
     title: str
@@ -115,6 +117,13 @@ class PaidWork(abc.ABC):
     can_cancel = True
 
     @property
+    def project(self) -> str:
+        """The project whose members can see the job."""
+        if self.run_id is None:
+            return DEFAULT_PROJECT
+        return project_of(self.run_id)
+
+    @property
     def identity(self) -> Hashable | None:
         """What makes two requests the same work, which never runs twice at once. With None, each request is new."""
         return None
@@ -156,7 +165,7 @@ class JobRunner:
                 raise PlayheadError(f"{_MAX_RUNNING} jobs are running already. Wait for one to end, or cancel one.")
 
             job = Job(
-                id=new_id(),
+                id=run_id_in(work.project, new_id()),
                 kind=work.kind,
                 title=work.title,
                 run=work.run_id,
@@ -181,15 +190,6 @@ class JobRunner:
                 if running.identity == identity:
                     return self._jobs[job_id]
         return None
-
-    def get(self, job_id: str) -> Job:
-        job = self.find(job_id)
-        if not job:
-            raise NotFoundError(
-                f"there is no job '{job_id[:100]}'. The server forgets its jobs when it restarts. "
-                "Start the job again from its run's page, or from Comparisons: it resumes, and repeats no replay."
-            )
-        return job
 
     def newest_first(self) -> list[Job]:
         with self._lock:
@@ -233,6 +233,47 @@ class JobRunner:
             if len(ended) >= _MAX_ENDED:
                 del self._jobs[ended[0]]
             self._jobs[job_id] = replace(self._jobs[job_id], state=state, can_cancel=False, result=result, error=error)
+
+
+class VisibleJobs:
+    """The jobs that one caller can see. Those of other projects look as if they did not exist."""
+
+    def __init__(self, runner: JobRunner, caller: Caller) -> None:
+        self._runner = runner
+        self._caller = caller
+
+    def start(self, work: PaidWork) -> Job:
+        """See `JobRunner.start`. The work was prepared from runs that the caller can see."""
+        return self._runner.start(work)
+
+    def find(self, job_id: str) -> Job | None:
+        return self._if_visible(self._runner.find(job_id))
+
+    def find_running(self, identity: Hashable) -> Job | None:
+        """Return the job that is doing this work, if one is."""
+        return self._if_visible(self._runner.find_running(identity))
+
+    def get(self, job_id: str) -> Job:
+        job = self.find(job_id)
+        if not job:
+            raise NotFoundError(
+                f"there is no job '{job_id[:100]}'. The server forgets its jobs when it restarts. "
+                "Start the job again from its run's page, or from Comparisons: it resumes, and repeats no replay."
+            )
+        return job
+
+    def newest_first(self) -> list[Job]:
+        return [job for job in self._runner.newest_first() if self._if_visible(job)]
+
+    def cancel(self, job_id: str) -> None:
+        """See `JobRunner.cancel`."""
+        if self.find(job_id):
+            self._runner.cancel(job_id)
+
+    def _if_visible(self, job: Job | None) -> Job | None:
+        if job and self._caller.can_reach(project_of(job.id)):
+            return job
+        return None
 
 
 def _stop_jobs(jobs: list[_RunningJob]) -> None:

@@ -56,7 +56,7 @@ def main() -> None:
             server.run_on(listener)
     finally:
         evaluators.stop()
-        services.jobs.close()
+        services.job_runner.close()
         services.recorder.stop()
 
 
@@ -80,7 +80,7 @@ def _build_services(home: Home, startup: StartupMessage, listener: socket.socket
     environment = {} if startup.is_demo else os.environ  # the demo must not use the user's keys or collector
     return Services(
         recorder=RecorderService(home, startup.config, environment),
-        jobs=JobRunner(),
+        job_runner=JobRunner(),
         proxy=LatestStatus(listens_on_all_addresses(listener)),
         access=startup.access,
         environment=environment,

@@ -227,8 +227,23 @@ AppServices = Annotated[Services, Depends(_inject_services)]
 StepId = Annotated[str, Path(description="A step's id.")]
 
 
+def _parse_project(
+    request: Request,
+    services: AppServices,
+    project: Annotated[str, Query(description="Only the runs of this project.")] = "",
+) -> str:
+    """Read the filter by project, and give a page the `projects` that its caller can choose from."""
+    if not is_for_programs(request.url.path):
+        request.state.projects = services.projects_to_tell_apart()
+    return project
+
+
+ProjectQuery = Annotated[str, Depends(_parse_project)]
+
+
 async def _parse_scope(
     services: AppServices,
+    project: ProjectQuery,
     tag: Annotated[
         list[str] | None,
         Query(description="Only runs with this tag: `KEY=VALUE`, or `KEY` for any value. You can repeat it."),
@@ -245,7 +260,8 @@ async def _parse_scope(
     session: Annotated[str, Query(description="Only the runs of this session.")] = "",
 ) -> Scope:
     tags = tuple(filter(None, tag or ()))
-    return Scope(tags, since, until=until, user=services.stored_id(user), session=services.stored_id(session))
+    user, session = services.stored_id(user), services.stored_id(session)
+    return Scope(tags, since, until=until, user=user, session=session, project=project)
 
 
 ScopeQuery = Annotated[Scope, Depends(_parse_scope)]

@@ -41,7 +41,8 @@ class RowLinks:
     def of_real_traffic(cls, scope: Scope) -> Self:
         """Return the links for a page whose figures cover the real traffic in this scope."""
         period = {"since": scope.since, "until": scope.until}
-        return cls({"tag": scope.tags, "user": scope.user, "session": scope.session, **period, "real": "true"})
+        owners = {"project": scope.project, "user": scope.user, "session": scope.session}
+        return cls({"tag": scope.tags, **owners, **period, "real": "true"})
 
     def narrowed(self, tag: str = "", **filters: str | Sequence[str]) -> "RowLinks":
         """Add or replace some filters. A tag is added to the others."""

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 
-from playhead.dashboard.jobs import JobRunner
+from playhead.dashboard.jobs import JobRunner, VisibleJobs
 from playhead.dashboard.launch import ProxyStatus
 from playhead.dashboard.permissions import find_caller
 from playhead.formats.recording import Recording
@@ -22,7 +22,7 @@ from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
 from playhead.store.confinement import confine
 from playhead.store.database import Database
-from playhead.store.runs import get_served_models
+from playhead.store.runs import get_served_models, list_projects
 
 
 @dataclass
@@ -67,7 +67,8 @@ class Services:
     """Everything that a route can use. It is built once, and each request gets a copy that names its caller."""
 
     recorder: RecorderService
-    jobs: JobRunner
+    job_runner: JobRunner
+    """The jobs of all projects. A route uses `jobs`."""
     proxy: LatestStatus
     access: Access
     environment: Mapping[str, str]
@@ -83,9 +84,23 @@ class Services:
             raise RuntimeError("this request has no caller, so it may not read anything")
         return self.known_caller
 
+    @property
+    def jobs(self) -> VisibleJobs:
+        """The jobs that the caller may see."""
+        return VisibleJobs(self.job_runner, self.caller)
+
     def database(self) -> Database:
         """Return the store as the caller may see it, after giving the recorder a moment to catch up."""
         return confine(self.recorder.current_database(), self.caller.project)
+
+    def projects_to_tell_apart(self) -> list[str]:
+        """Return the projects that the caller can see, if there are several. Otherwise no page mentions projects."""
+        if self.caller.project is not None:
+            return []
+        projects = list_projects(self.database())
+        if len(projects) == 1:
+            return []
+        return projects
 
     def replay_context(self, other_runs: Sequence[Recording] = ()) -> ReplayContext:
         """Return where the server's replays, judges and simulators get their settings and keys."""
@@ -100,7 +115,7 @@ class Services:
         """Return the id of a user or a session as it is stored, once the [redact] settings have applied."""
         if not label:
             return label
-        return Scrubber(redactor=Redactor.from_settings(self.recorder.config.redact)).scrub_run_id(label)
+        return Scrubber(redactor=Redactor.from_settings(self.recorder.config.redact)).scrub_name(label)
 
     def drops(self) -> Drops:
         """Return the calls that could not be recorded, including those that are counted only in the proxy's memory."""
@@ -114,4 +129,6 @@ class Services:
 def get_services(request: Request) -> Services:
     """Return the services of the app that handles a request, confined to what the request's caller may see."""
     services: Services = request.app.state.services
-    return replace(services, known_caller=find_caller(request))
+    if caller := find_caller(request):
+        return replace(services, known_caller=caller)
+    return services

@@ -49,6 +49,7 @@ from playhead.schemas.callers import Permission
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.jsontext import replace_surrogates
+from playhead.schemas.projects import without_project
 from playhead.schemas.runs import WHY_TAG, Finding, Status
 from playhead.schemas.why import Evidence, Explanation
 from playhead.store.call_filters import OUTCOMES
@@ -70,6 +71,7 @@ def render_page(
         json_url=json_url,
         query=request.query_params,
         links=getattr(request.state, "links", None),  # see `FigureScope`
+        projects=getattr(request.state, "projects", []),  # see `ProjectQuery`
         url_with=functools.partial(_current_url_with, request),
         base_urls=services.proxy.base_urls_for(request),
         has_token=bool(services.access.token),
@@ -203,6 +205,7 @@ _jinja.globals |= {
     "step_name": formatting.step_name,
     "was_retried_or_delayed": formatting.was_retried_or_delayed,
     "why_it_cannot_stop": why_it_cannot_stop,
+    "without_project": without_project,
     "word_diff": word_diff,
     "ENDED_STATUSES": ENDED_STATUSES,
     "FAILED_STATUSES": FAILED_STATUSES,

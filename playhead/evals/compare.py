@@ -32,6 +32,7 @@ from playhead.replay.progress_file import SpendingLedger
 from playhead.replay.recordings import read_ended_run
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
+from playhead.schemas.projects import DEFAULT_PROJECT, project_of
 
 
 class Estimate(CostEstimate, frozen=True, kw_only=True):
@@ -80,14 +81,17 @@ class CompareRunner:
             create_evaluator(name, self._config, context.environment, None) for name in options.evaluators
         ]
 
+        project = _find_common_project(recordings)
         self.file_of_runs = self._find_progress_file(sorted(recording.run for recording in recordings))
         """The progress file that the comparison has if its runs are named, and not chosen by filters."""
         path = self.file_of_runs
         if options.progress_file:
             path = options.progress_file
-        elif options.selection:
+        elif options.selection and project == DEFAULT_PROJECT:
             path = self._find_progress_file(options.selection)
-        self.progress = CompareProgress(path, options.fresh)
+        elif options.selection:  # the same filters may find another project's runs next time
+            path = self._find_progress_file([*options.selection, project])
+        self.progress = CompareProgress(path, options.fresh, project)
 
         self._titles = {recording.run: "" for recording in recordings}
         self._trials: dict[TrialKey, ComparisonTrial] = {}
@@ -285,6 +289,17 @@ class CompareRunner:
             spent_at_least_usd=spending.at_least_usd,
             resumed=self._resumed,
         )
+
+
+def _find_common_project(recordings: Sequence[Recording]) -> str:
+    """Return the project of the runs. Its members can read the report, so that must not cover another project."""
+    projects = sorted({project_of(recording.run) for recording in recordings})
+    if len(projects) > 1:
+        raise PlayheadError(
+            f"a comparison covers one project, but these runs are from {', '.join(projects)}. "
+            f"Filter them by project, as with --project {projects[-1]}."
+        )
+    return next(iter(projects), DEFAULT_PROJECT)
 
 
 def _control_options(options: ReplayOptions) -> ReplayOptions:

@@ -22,6 +22,7 @@ from playhead.replay.options import ReplayOptions
 from playhead.replay.progress_file import SpendingLedger, append_progress
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id
+from playhead.schemas.projects import DEFAULT_PROJECT, project_of, run_id_in
 
 # Looking whether a comparison runs takes its lock for a moment, so a lock that is held gets a little time.
 _LOOK_SECONDS = 0.05
@@ -113,9 +114,10 @@ class _CompareProgressLine(Struct, omit_defaults=True):
 class CompareProgress:
     """What a comparison has done so far. It is saved as it happens, so that the comparison can resume."""
 
-    def __init__(self, path: Path, is_fresh: bool = False) -> None:
+    def __init__(self, path: Path, is_fresh: bool = False, project: str = DEFAULT_PROJECT) -> None:
         self.path = path
-        self.id = new_id()
+        self.id = run_id_in(project, new_id())
+        """The id of the comparison and of its report. It names the project of its runs."""
         self.plan: ComparisonPlan | None = None
         self.runs: list[str] = []
         """The runs of the latest start, without those that were deleted since."""
@@ -127,6 +129,10 @@ class CompareProgress:
         if not is_fresh:
             for line in read_progress(path, _CompareProgressLine):
                 self._apply(line)
+
+    @property
+    def project(self) -> str:
+        return project_of(self.id)
 
     def _apply(self, line: _CompareProgressLine) -> None:
         if line.id:

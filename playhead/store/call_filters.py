@@ -125,7 +125,7 @@ def listed_calls(wanted: CallFilter) -> Conditions:
 
 
 def _keep_checks(where: Conditions, wanted: CallFilter) -> None:
-    where.within(wanted).from_origin(wanted)
+    where.within(wanted, "run").from_origin(wanted)
     if wanted.gate:
         where.equals(GATE_NAME, wanted.gate)
     if wanted.outcome:

@@ -23,7 +23,7 @@ class CauseMessage(Struct, frozen=True):
 
 def count_runs_with_a_cause(database: Database, scope: Scope) -> int:
     """Count the real runs that went wrong."""
-    where = Conditions(f"{CURRENT_CAUSE} != ''").within(scope)
+    where = Conditions(f"{CURRENT_CAUSE} != ''").within(scope, "id")
     [(count,)] = database.query(f"SELECT count() FROM {REAL_RUNS} WHERE {where}", where.parameters)
     return int(count)
 
@@ -33,7 +33,7 @@ def get_cause_messages(database: Database, scope: Scope, signatures: Sequence[st
     messages: dict[str, list[CauseMessage]] = {signature: [] for signature in signatures}
     if not signatures:
         return messages
-    where = Conditions(f"{CURRENT_CAUSE} != ''").within(scope).is_in("cause", signatures)
+    where = Conditions(f"{CURRENT_CAUSE} != ''").within(scope, "id").is_in("cause", signatures)
     rows = database.query(
         f"SELECT cause, {CAUSE_MESSAGE} AS key, any(JSONExtractString(summary, 'cause', 'message')), count() AS total "
         f"FROM {REAL_RUNS} WHERE {where} GROUP BY cause, key "

@@ -68,6 +68,7 @@ def build_table_filters(project: str) -> TableFilters:
         # Projects that send the same prompt share its row.
         "versions": f"id IN (SELECT setup FROM steps WHERE {is_own_run})",
         "audit_log": f"project = '{project}'",
+        "alert_notices": f"project = '{project}'",
         "access_keys": NO_ROWS,
         "news": NO_ROWS,
         "migrations": NO_ROWS,

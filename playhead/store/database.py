@@ -28,6 +28,12 @@ _USER_QUERY_SECONDS = 300
 _SLOW_TIMEOUT_SECONDS = 3600
 
 _FILTERS_SETTING = "additional_table_filters"
+# Otherwise ClickHouse may apply a user's own condition before the filters, and its error could quote a hidden row.
+_FILTERS_FIRST_SETTINGS: Settings = {
+    "query_plan_enable_optimizations": 0,
+    "enable_optimize_predicate_expression": 0,
+    "allow_push_predicate_ast_for_distributed_subqueries": 0,
+}
 
 _USER_QUERY_SETTINGS: Settings = {
     "max_result_bytes": 2**28,
@@ -138,7 +144,10 @@ class ClickHouse:
     def read_only(self, sql: str, filters: TableFilters | None = None) -> bytes:
         """See `Database.read_only`."""
         with self._dedicated_client(_USER_QUERY_SECONDS + _TIMEOUT_SECONDS) as client:
-            settings = self._filter_settings(client, filters) | select_allowed_settings(client, _USER_QUERY_SETTINGS)
+            settings = self._filter_settings(client, filters)
+            if filters is not None:
+                settings |= _FILTERS_FIRST_SETTINGS
+            settings |= select_allowed_settings(client, _USER_QUERY_SETTINGS)  # last, since it ends in `readonly`
             return client.raw_query(sql, settings=settings, fmt="JSONCompactEachRowWithNamesAndTypes")
 
     def execute(self, sql: str, parameters: Parameters | None = None) -> None:

@@ -1,9 +1,10 @@
 """Build the filters of the store's queries.
 
 Every query that reads recorded data for a user takes its WHERE clause from a `Conditions`, and its subqueries from this
-module. `run_filters`, `call_filters` and `id_filters` build on it. A rule for all such queries belongs here.
-The exceptions are the store's own upkeep (migrations, erasing rows, restoring a recorder's state, messages between
-recorders) and `playhead sql`, which reads the SQL views.
+module. `run_filters`, `call_filters` and `id_filters` build on it. A rule for all such queries belongs here,
+unless it is about who may see a row: `confinement` decides that. The exceptions are the store's own upkeep
+(migrations, erasing rows, restoring a recorder's state, messages between recorders) and `playhead sql`, which reads the
+SQL views.
 """
 
 import copy
@@ -16,6 +17,7 @@ from typing import Self
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG, WHY_TAG, RunSummary
+from playhead.store.confinement import id_is_in
 from playhead.store.database import Row, as_hex, to_microseconds
 from playhead.wire.providers.registry import embedding_apis
 
@@ -180,9 +182,11 @@ class Conditions:
             self.before(self.end)
         return self
 
-    def within(self, scope: "Scope") -> Self:
-        """Keep the runs or calls that are in a scope."""
+    def within(self, scope: "Scope", run_column: str) -> Self:
+        """Keep the runs or calls that are in a scope. `run_column` has the run's id."""
         check_length(scope.tags, scope.user, scope.session)
+        if scope.project:
+            self.add(id_is_in(scope.project, run_column))
         if scope.user:
             self.equals("user", scope.user)
         if scope.session:
@@ -236,7 +240,7 @@ class Conditions:
 
     def matching_calls(self, wanted: "RunFilter", target: str = LAST_TARGET) -> Self:
         """Keep the model calls that match a filter by their own time, tags and fields. `target` is SQL."""
-        self.within(wanted).from_origin(wanted)
+        self.within(wanted, "run").from_origin(wanted)
         values = {
             MODEL_NAME: wanted.model,
             "module": wanted.module,
@@ -307,14 +311,17 @@ class Scope:
     until: str = ""
     user: str = ""
     session: str = ""
+    project: str = ""
 
     @property
     def is_everything(self) -> bool:
-        return not (self.tags or self.since or self.until or self.user or self.session)
+        return not (self.tags or self.since or self.until or self.user or self.session or self.project)
 
     def scope(self) -> "Scope":
         """Return only the shared filters of a filter that has more."""
-        return Scope(self.tags, self.since, until=self.until, user=self.user, session=self.session)
+        return Scope(
+            self.tags, self.since, until=self.until, user=self.user, session=self.session, project=self.project
+        )
 
 
 EVERYTHING = Scope()
@@ -394,9 +401,9 @@ def continue_from(where: Conditions, cursor: str, comparison: str, order: str = 
     where.add(f"({order}) {comparison} ({start}, unhex({run_id}))")
 
 
-def real_traffic(scope: Scope) -> Conditions:
+def real_traffic(scope: Scope, run_column: str) -> Conditions:
     """Select the runs or calls that figures cover. Trials and judges' runs count only if the tags ask for them."""
-    return Conditions().within(scope).only_real(scope.tags)
+    return Conditions().within(scope, run_column).only_real(scope.tags)
 
 
 def check_length(tags: Sequence[str], *texts: str) -> None:

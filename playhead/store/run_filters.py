@@ -50,7 +50,7 @@ def listed_runs(wanted: RunFilter) -> Conditions:
 
 def _match_run_or_calls(where: Conditions, wanted: RunFilter) -> str:
     """Return the term for the filters that apply to a run or to its calls, as `match` says."""
-    run = where.nested().within(wanted)
+    run = where.nested().within(wanted, "id")
     run.with_step(wanted.model, wanted.module, wanted.route, wanted.target, wanted.version)
     calls_may_differ = wanted.tags or wanted.since or wanted.until
     if not wanted.match or (wanted.match == "either" and not calls_may_differ):

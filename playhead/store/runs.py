@@ -12,9 +12,11 @@ from playhead.analysis.findings.scores import format_group_title
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
+from playhead.schemas.projects import DEFAULT_PROJECT, NAME_PATTERN
 from playhead.schemas.runs import RunPage, RunSummary
 from playhead.schemas.stats import RunList
 from playhead.store import filters, id_filters
+from playhead.store.confinement import id_is_in
 from playhead.store.database import Database
 from playhead.store.filters import (
     IS_JUDGE,
@@ -37,6 +39,9 @@ _NO_LIMIT = 2**31
 _MAX_CHOICES = 100
 _RUNS_FOR_CHOICES = 5000
 _MAX_AMBIGUOUS_IDS = 5
+
+_MAY_NAME_A_PROJECT = "startsWith(id, '@')"  # the table's key finds these rows at once
+_LABEL = f"replaceRegexpOne(id, '^@{NAME_PATTERN}:', '')"
 
 # Each is a whole number, so that a cursor can hold it exactly.
 _SORT_KEYS = {
@@ -211,21 +216,50 @@ def get_verdicts(database: Database) -> dict[bytes, bytes]:
 def resolve_run(database: Database, name: str, replays: bool = True) -> str:
     """Return the id of the run that a person means: an id, a prefix of exactly one id, or `last`.
 
-    `last` skips judges' runs and the replays of proofs and fixes, and without `replays` all replays.
+    An id may lack its project. `last` skips judges' runs and the replays of proofs and fixes, and without `replays`
+    all replays.
     """
     if name == "last":
         return _find_last_run(database, replays)
     if not name:
         raise no_such_run(name)
 
-    where = Conditions().starts_with("id", name)
-    sql = f"SELECT DISTINCT id FROM runs WHERE {where} ORDER BY id LIMIT {_MAX_AMBIGUOUS_IDS}"
-    ids: list[str] = [run_id.decode() for (run_id,) in database.query(sql, where.parameters)]
+    if run_id := find_run_id(database, name):
+        return run_id
+
+    where = Conditions()
+    start = where.bind_text(name)
+    where.add(f"startsWith(id, {start}) OR ({_MAY_NAME_A_PROJECT} AND startsWith({_LABEL}, {start}))")
+    ids = _find_some_ids(database, where)
     if not ids:
         raise no_such_run(name)
-    if len(ids) > 1 and name not in ids:
+    if len(ids) > 1:
         raise PlayheadError(f"several runs start with '{name}', such as {', '.join(ids)}. Give more of the id.")
-    return ids[0]  # an exact match sorts before every longer id
+    return ids[0]
+
+
+def find_run_id(database: Database, name: str) -> str | None:
+    """Return the id of the run that has this id, or else of the only run whose id is this without its project."""
+    if _find_some_ids(database, Conditions().equals("id", name)):
+        return name
+    ids = _find_some_ids(database, Conditions(_MAY_NAME_A_PROJECT).equals(_LABEL, name))
+    if len(ids) > 1:
+        raise PlayheadError(f"several projects have a run '{name}'. Give its whole id: {' or '.join(ids)}.")
+    return next(iter(ids), None)
+
+
+def _find_some_ids(database: Database, where: Conditions) -> list[str]:
+    sql = f"SELECT DISTINCT id FROM runs WHERE {where} ORDER BY id LIMIT {_MAX_AMBIGUOUS_IDS}"
+    return [run_id.decode() for (run_id,) in database.query(sql, where.parameters)]
+
+
+def list_projects(database: Database) -> list[str]:
+    """Return the names of the projects that have a run, in alphabetical order."""
+    rows = database.query(
+        f"SELECT DISTINCT extract(id, '^@({NAME_PATTERN}):') AS name FROM runs WHERE {_MAY_NAME_A_PROJECT} "
+        f"UNION ALL (SELECT '{DEFAULT_PROJECT}' FROM runs WHERE {id_is_in(DEFAULT_PROJECT, 'id')} LIMIT 1)"
+    )
+    return sorted({name.decode() or DEFAULT_PROJECT for (name,) in rows})
 
 
 def _find_last_run(database: Database, replays: bool) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from playhead.analysis.runs import read_prompt_versions, read_step_structure
 from playhead.analysis.versions import PromptVersion
 from playhead.formats.recording import Recording
+from playhead.schemas.projects import project_of
+from playhead.store.confinement import confine
 from playhead.store.database import Database
 from playhead.store.filters import Conditions
 from playhead.store.id_filters import IDS_PER_QUERY
@@ -21,7 +23,13 @@ def find_tool_examples(database: Database, recordings: Sequence[Recording]) -> l
 
     The tools that the recordings offer and never call come first, since nothing else shows what those return. A run
     with the same prompt version is preferred, because two agents may each have a tool of the same name.
+    A run of another project is never returned.
     """
+    projects = {project_of(recording.run) for recording in recordings}
+    if len(projects) != 1:
+        return []
+    database = confine(database, projects.pop())
+
     versions: dict[str, PromptVersion] = {}
     called: dict[str, None] = {}
     for recording in recordings:

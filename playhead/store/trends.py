@@ -139,7 +139,7 @@ def _build_series(window: Window, rows: Sequence[Row]) -> list[CallFigures | Non
 
 def _list_splits(database: Database, wanted: OverviewFilter) -> list[str]:
     """Return the values to offer for `by`, including the current one."""
-    where = filters.real_traffic(dataclasses.replace(wanted, tags=()))
+    where = filters.real_traffic(dataclasses.replace(wanted, tags=()), "id")
     rows = database.query(
         f"SELECT arrayJoin(mapKeys(tags)) AS key FROM {LIVE_RUNS} WHERE {where} "
         f"GROUP BY key ORDER BY count() DESC, key LIMIT {_MAX_GROUPS}",
@@ -173,7 +173,7 @@ _CHANGE_COLUMNS = {"version": "setup", "policy": "policy"}  # in `steps`
 
 def get_failures(database: Database, scope: Scope = EVERYTHING) -> Failures:
     """Group failed runs by the signature of their cause, and find what had just changed when each cause first arose."""
-    recent_runs = Conditions().within(scope)
+    recent_runs = Conditions().within(scope, "id")
     window, run_count = _choose_window(database, REAL_RUNS, recent_runs, _MAX_FAILURE_SLOTS)
     rows = _query_causes(database, scope, recent_runs.start, window)
     failures = _build_failures(database, rows[:_MAX_FAILURES], window)
@@ -195,6 +195,7 @@ def _list_runs_needing_attention(database: Database, scope: Scope) -> RunPage:
         until=scope.until,
         user=scope.user,
         session=scope.session,
+        project=scope.project,
         limit=_MAX_ATTENTION_RUNS,
         attention=True,
         real=True,
@@ -204,7 +205,7 @@ def _list_runs_needing_attention(database: Database, scope: Scope) -> RunPage:
 
 def _query_causes(database: Database, scope: Scope, start: datetime | None, window: Window) -> Sequence[Row]:
     """Count each cause since `start`. Earlier runs are read too, because a cause's first run may be among them."""
-    where = Conditions(f"{CURRENT_CAUSE} != ''").within(dataclasses.replace(scope, since=""))
+    where = Conditions(f"{CURRENT_CAUSE} != ''").within(dataclasses.replace(scope, since=""), "id")
     is_recent = f"{START} >= {to_microseconds(start) if start else 0}"
     return database.query(
         f"SELECT countIf({is_recent}) AS recent, sumMapIf(map({_sql_slot(window)}, 1), {is_recent}), "

@@ -9,15 +9,20 @@ OUTFILE, and read any file through `file()` or DESCRIBE. So there are three more
 1. ClickHouse parses the query as data, and prints it again in a normal form.
 2. That form is searched for every name that could lead outside the store.
 3. The query runs as a subquery, where it can only be a SELECT.
+
+A project's member may name only the views, and not the tables behind them. ClickHouse also chooses a table's filter by
+its alias, so that `steps AS runs` could get the wrong one.
 """
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
+from playhead.store.confinement import get_confinement
 from playhead.store.database import Database, StoreError, sql_identifier, sql_literal
 
 VIEWS = ("runs", "steps", "messages", "tool_calls", "scores")
@@ -37,7 +42,8 @@ _SAFE_TABLE_FUNCTIONS = frozenset({"numbers", "values", "generate_series", "gene
 _LIST_NAMES = """
     SELECT 'function', lower(name), toString(origin) = 'System' FROM system.functions
     UNION ALL SELECT 'table', lower(name), 1 FROM system.table_functions
-    UNION ALL SELECT 'database', lower(name), 1 FROM system.databases"""
+    UNION ALL SELECT 'database', lower(name), 1 FROM system.databases
+    UNION ALL SELECT 'stored', lower(name), 1 FROM system.tables WHERE database = currentDatabase()"""
 
 # Where ClickHouse's error message stops describing the problem and starts to quote the wrapped query.
 _ERROR_TRAILER = re.compile(
@@ -59,6 +65,7 @@ class _ForbiddenNames(NamedTuple):
     functions: set[str]
     table_functions: set[str]
     databases: set[str]
+    tables: set[str]
 
 
 def run_query(database: Database, query: str) -> QueryResult:
@@ -100,18 +107,22 @@ def _build_statement(database: Database, query: str) -> str:
 
 
 def _get_forbidden_names(database: Database) -> _ForbiddenNames:
-    names_by_kind: dict[bytes, set[str]] = {b"function": set(), b"table": set(), b"database": set()}
+    names_by_kind = defaultdict[bytes, set[str]](set)
     forbidden_functions = set()
     for kind, encoded_name, is_built_in in database.query(_LIST_NAMES):
         name = encoded_name.decode()
         names_by_kind[kind].add(name)
         if kind == b"function" and (not is_built_in or _UNSAFE_FUNCTION.fullmatch(name)):
             forbidden_functions.add(name)
+    tables = set()
+    if get_confinement(database):
+        tables = names_by_kind[b"stored"].difference(VIEWS)
     return _ForbiddenNames(
         functions=forbidden_functions,
         # A name that is also an ordinary function, such as `format`, is judged as that function.
         table_functions=names_by_kind[b"table"] - names_by_kind[b"function"] - _SAFE_TABLE_FUNCTIONS,
         databases=names_by_kind[b"database"],
+        tables=tables,
     )
 
 
@@ -131,7 +142,7 @@ def _check_tokens(tokens: list[str], forbidden: _ForbiddenNames) -> None:
 
 def _leads_outside(token: str, following: str, forbidden: _ForbiddenNames) -> bool:
     name = token.strip('`"').lower()
-    if name in forbidden.functions:
+    if name in forbidden.functions or name in forbidden.tables:
         return True
     if token[0] in '`"' and re.search(r"[./\\:]", name):  # the engine reads a quoted path as a table
         return True

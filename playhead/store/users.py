@@ -90,7 +90,7 @@ def _query_groups(database: Database, key: str, columns: str, wanted: GroupFilte
     """Group runs by a column. Each row has that column's value, then `columns`, and then `RUN_TOTALS`."""
     _check_filter(wanted)
     offset = int(wanted.cursor or 0)
-    where = filters.real_traffic(wanted).add(f"{key} != ''")
+    where = filters.real_traffic(wanted, "id").add(f"{key} != ''")
     rows = database.query(
         f"SELECT {key} AS name, {columns}, {RUN_TOTALS} FROM {LIVE_RUNS} WHERE {where} "
         f"GROUP BY name ORDER BY {_ORDERS[wanted.sort]}, name LIMIT {wanted.limit + 1} OFFSET {offset}",

@@ -86,7 +86,7 @@ def _with_figures(version: Version, uses: Mapping[str, _VersionUse]) -> Version:
 
 
 def _count_runs(database: Database, uses: Mapping[str, _VersionUse], scope: Scope) -> None:
-    where = filters.real_traffic(scope).add("replay_of = ''")
+    where = filters.real_traffic(scope, "id").add("replay_of = ''")
     per_run = ", ".join(_sql_per_run(name, measure) for name, measure in _MEASURES_OF_RUNS.items())
     rows = database.query(
         f"SELECT setup, count(), {', '.join(map(_sql_sums, _MEASURES_OF_RUNS))} "
@@ -103,7 +103,7 @@ def _count_runs(database: Database, uses: Mapping[str, _VersionUse], scope: Scop
 
 
 def _count_model_calls(database: Database, uses: Mapping[str, _VersionUse], scope: Scope) -> None:
-    where = filters.real_traffic(scope).is_in("setup", uses)
+    where = filters.real_traffic(scope, "run").is_in("setup", uses)
     rows = database.query(
         f"SELECT setup, sum(calls), {_sql_sums('latency_ms')} FROM ("
         f"SELECT setup, count() AS calls, {_sql_per_run('latency_ms', _LATENCY)} FROM {MODEL_CALLS} "
@@ -117,7 +117,7 @@ def _count_model_calls(database: Database, uses: Mapping[str, _VersionUse], scop
 
 
 def _count_steps(database: Database, uses: Mapping[str, _VersionUse], scope: Scope) -> None:
-    where = filters.real_traffic(scope).is_in("setup", uses)
+    where = filters.real_traffic(scope, "run").is_in("setup", uses)
     sql = f"SELECT setup, uniqExact(id) FROM {VERSIONED_STEPS} WHERE {where} GROUP BY setup"
     for version_id, calls in database.query(sql, where.parameters):
         uses[version_id.decode()].calls = calls

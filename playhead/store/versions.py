@@ -18,11 +18,13 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import Handshake, Started
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import Step
 from playhead.schemas.stats import VersionText
 from playhead.schemas.versions import Version, VersionDetail, VersionList
 from playhead.store import filters
+from playhead.store.confinement import confine
 from playhead.store.database import Database, from_microseconds, to_microseconds
 from playhead.store.filters import EVERYTHING, IS_WHY_REPLAY, REAL_RUNS, START, Conditions, Scope, check_length
 from playhead.store.read import get_readings, get_recording, get_version_texts
@@ -48,7 +50,7 @@ def get_playable(database: Database, run: str) -> Recording:
         return recording
 
     first_exchange, _ = recording.calls()[0]
-    for exchange in _find_handshakes(database, recording):
+    for exchange in _find_handshakes(confine(database, project_of(run)), recording):
         assert exchange.response
         handshake = Handshake.from_exchange(exchange, exchange.response)
         recording.events.append(handshake.as_event(run, first_exchange.started_at, exchange.id))
@@ -56,7 +58,7 @@ def get_playable(database: Database, run: str) -> Recording:
 
 
 def _find_handshakes(database: Database, recording: Recording) -> list[Exchange]:
-    """Return the latest handshakes and lists of the MCP servers that the run used."""
+    """Return the latest handshakes and lists of the MCP servers that the run used. They may be in other runs."""
     readings = get_readings(database, [recording.run])
     setup_steps = _find_setup_steps(database, readings)
     if not setup_steps:
@@ -209,7 +211,7 @@ def _older_than(first_seen: int, version_id: str) -> Conditions:
 
 
 def _find_used_versions(database: Database, scope: Scope) -> set[str]:
-    where = filters.real_traffic(scope)
+    where = filters.real_traffic(scope, "run")
     rows = database.query(f"SELECT DISTINCT setup FROM {filters.VERSIONED_STEPS} WHERE {where}", where.parameters)
     return {version_id.decode() for (version_id,) in rows}
 

@@ -15,6 +15,7 @@ from playhead.dashboard.routes import calls, filters, review, run_list, stats, u
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.proxy.access import Access
 from playhead.recorder.recorder import Recorder
+from playhead.schemas.callers import OWNER
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import Config
 from playhead.store import filters as store_filters
@@ -42,7 +43,9 @@ def client(engine, tmp_path_factory):  # noqa: F811
         current_database=lambda: engine, lag=lambda: 0, problem=None, folder=folder, config=Config()
     )
     app = FastAPI()
-    app.state.services = Services(service, None, LatestStatus(False), Access(), environment={}, is_demo=False)
+    app.state.services = Services(
+        service, None, LatestStatus(False), Access(), environment={}, is_demo=False, known_caller=OWNER
+    )
     for registry in (run_list.routes, calls.routes, stats.figure_routes, users.routes, review.routes):
         app.include_router(registry.router)
     # The data never changes, and hundreds of pages would each ask for the same choices.

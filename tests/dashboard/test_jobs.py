@@ -2,7 +2,16 @@
 
 import pytest
 
-from playhead.dashboard.jobs import CostQuote, JobCancelledError, JobProgress, JobRunner, PaidWork, WorkResult
+from playhead.dashboard.jobs import (
+    CostQuote,
+    JobCancelledError,
+    JobProgress,
+    JobRunner,
+    PaidWork,
+    VisibleJobs,
+    WorkResult,
+)
+from playhead.schemas.callers import OWNER
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from support.http import PATIENCE, wait_for
 
@@ -43,7 +52,7 @@ def runner():
 
 
 def ended(runner, job):
-    return wait_for(lambda: (found := runner.get(job.id)).state != "running" and found)
+    return wait_for(lambda: (found := runner.find(job.id)).state != "running" and found)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +73,7 @@ def test_the_same_work_runs_once_at_a_time_and_can_start_again_once_cancelled(ru
     first = runner.start(Scripted(wait_for_stop, "same"))
     assert runner.start(Scripted(wait_for_stop, "same")).id == first.id
     runner.cancel(first.id)
-    cancelled = runner.get(first.id)
+    cancelled = runner.find(first.id)
     assert (cancelled.state, cancelled.progress) == ("cancelled", JobProgress("halfway", 0.5))
     assert runner.start(Scripted(wait_for_stop, "same")).id != first.id
 
@@ -86,4 +95,4 @@ def test_old_jobs_are_forgotten_but_never_a_running_one(runner, monkeypatch):
     first, second, third = (ended(runner, runner.start(Scripted(lambda control: WorkResult()))) for _ in range(3))
     assert [job.id for job in runner.newest_first()] == [third.id, second.id, running.id]
     with pytest.raises(NotFoundError, match="there is no job"):
-        runner.get(first.id)
+        VisibleJobs(runner, OWNER).get(first.id)

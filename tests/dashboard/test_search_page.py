@@ -12,6 +12,7 @@ from playhead.dashboard.routes import run_list
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.journal.folder import JournalFolder
 from playhead.proxy.access import Access
+from playhead.schemas.callers import OWNER
 from playhead.schemas.exchange import Labels
 from support.builders import exchange
 from support.journals import write
@@ -30,7 +31,9 @@ def client(home, database, drain, monkeypatch):  # noqa: F811
     folder = JournalFolder(home.journal)
     recorder = SimpleNamespace(current_database=lambda: database, lag=lambda: 0, problem=None, folder=folder)
     app = FastAPI()
-    app.state.services = Services(recorder, None, LatestStatus(False), Access(), environment={}, is_demo=False)
+    app.state.services = Services(
+        recorder, None, LatestStatus(False), Access(), environment={}, is_demo=False, known_caller=OWNER
+    )
     app.include_router(run_list.routes.router)
     with TestClient(app) as client:
         yield client

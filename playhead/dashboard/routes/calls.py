@@ -12,6 +12,7 @@ from playhead.dashboard.templating import render_page
 from playhead.schemas.calls import CallList
 from playhead.store.call_filters import CallFilter
 from playhead.store.calls import list_calls
+from playhead.store.confinement import confine
 from playhead.store.runs import get_choices
 
 routes = RouteRegistry("Runs")
@@ -82,5 +83,5 @@ def calls_page(request: Request, services: AppServices, call_filter: _CallFilter
         view=calls(services, call_filter),
         run_filter=call_filter,
         is_filtered=is_filtered,
-        choices=get_choices(services.database()),
+        choices=get_choices(confine(services.database(), call_filter.project)),
     )

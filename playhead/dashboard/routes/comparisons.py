@@ -141,9 +141,14 @@ def _describe_unfinished(services: Services, progress: CompareProgress) -> Unfin
     )
 
 
-def _find_progress(services: Services, comparison_id: str) -> CompareProgress | None:
+def _list_progresses(services: Services) -> list[CompareProgress]:
+    """Return the unfinished comparisons that the caller may see. They are files in the home, and not in the store."""
     unfinished = list_unfinished(services.recorder.home.comparisons)
-    return next((progress for progress in unfinished if progress.id == comparison_id), None)
+    return [progress for progress in unfinished if services.caller.can_reach(progress.project)]
+
+
+def _find_progress(services: Services, comparison_id: str) -> CompareProgress | None:
+    return next((progress for progress in _list_progresses(services) if progress.id == comparison_id), None)
 
 
 def _get_progress(services: Services, comparison_id: str) -> CompareProgress:
@@ -254,8 +259,7 @@ class ComparisonPage(Struct, frozen=True):
 def comparisons(services: AppServices) -> ComparisonList:
     """List the comparisons, newest first, including those that are running or were interrupted."""
     # These are read first, so that one which ends meanwhile is in either list.
-    progresses = list_unfinished(services.recorder.home.comparisons)
-    unfinished = [_describe_unfinished(services, progress) for progress in progresses]
+    unfinished = [_describe_unfinished(services, progress) for progress in _list_progresses(services)]
     unfinished.sort(key=lambda comparison: comparison.started_at, reverse=True)
     reports = list_reports(services.database(), Comparison.KIND, ComparisonSummary)
     return ComparisonList([replace(summary, time=time) for time, summary in reports], unfinished)

@@ -48,7 +48,12 @@ def health(services: AppServices) -> BacklogView:
 
 @routes.get("/metrics", own_threads=True)
 def metrics(services: AppServices) -> Response:
-    """Get this instance's traffic, errors, tokens, lag and dropped calls, in Prometheus's text format."""
+    """Get this instance's traffic, errors, tokens, lag and dropped calls, in Prometheus's text format.
+
+    They count all projects together, so a project's key cannot read them.
+    """
+    if services.caller.project is not None:
+        raise HTTPException(403, "the metrics count every project. Read them with PLAYHEAD_TOKEN.")
     return Response(generate_latest(services.recorder.metrics.registry), media_type="text/plain; version=0.0.4")
 
 

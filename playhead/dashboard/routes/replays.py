@@ -38,7 +38,7 @@ from playhead.schemas.readings import get_exchange_id
 from playhead.schemas.runs import Run, RunSummary
 from playhead.schemas.settings import Config, Rules
 from playhead.store.read import get_events, get_recording, get_recordings, get_run, get_stored_step
-from playhead.store.runs import get_summary
+from playhead.store.runs import find_run_id, get_summary
 
 routes = RouteRegistry("Replays")
 
@@ -177,6 +177,9 @@ def diff(
     job = services.jobs.find(b)
     running_original = job.run if job and job.state == "running" else None
     database = services.database()
+    b = find_run_id(database, b) or b
+    if a:
+        a = find_run_id(database, a) or a
     try:
         run_b = get_run(database, b)
     except NotFoundError:

@@ -13,6 +13,7 @@ from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.dashboard.templating import render_page
 from playhead.schemas.runs import RunPage
 from playhead.schemas.stats import RunList
+from playhead.store.confinement import confine
 from playhead.store.database import Database
 from playhead.store.filters import MAX_WORDS, RunFilter
 from playhead.store.runs import (
@@ -85,7 +86,7 @@ def runs_page(
         run_filter=run_filter,
         sort=sort,
         is_filtered=is_filtered,
-        choices=get_choices(database),
+        choices=get_choices(confine(database, run_filter.project)),
     )
 
 

@@ -32,7 +32,7 @@ from playhead.schemas.runs import Run, RunSummary, Score, Step
 from playhead.store.database import Database
 from playhead.store.filters import RunFilter
 from playhead.store.read import get_calls, get_events, get_run
-from playhead.store.runs import get_summary, list_runs, resolve_run
+from playhead.store.runs import find_run_id, get_summary, list_runs, resolve_run
 from playhead.store.versions import get_playable
 from playhead.store.why import explain_run
 
@@ -44,7 +44,13 @@ _MAX_REPLAYS_LISTED = 5
 _MAX_STEPS_EXPLAINED_AT_ONCE = 100
 _MAX_CHAT_PAUSE = timedelta(hours=1)
 
-RunId = Annotated[str, Path(description="A run's whole id, percent-encoded including any slashes, or `last`.")]
+RunId = Annotated[
+    str,
+    Path(
+        description="A run's whole id, percent-encoded including any slashes, or `last`. "
+        "You can leave out its `@PROJECT:` unless several of your projects have such a run."
+    ),
+]
 
 
 @routes.get("/api/runs/{id:path}/transcript", stable=False)
@@ -144,6 +150,7 @@ def run_page(request: Request, services: AppServices, id: str) -> Response:
         "run.html",
         f"/api/runs/{quote_segment(id)}/transcript",
         detail=detail,
+        shown_project=detail.run.project if services.projects_to_tell_apart() else "",
         has_failed=has_failed(detail.run),
         explanation=explanation,
         jobs=[job for job in services.jobs.newest_first() if job.run == detail.run.id and job.kind != "replay"],
@@ -176,11 +183,13 @@ def transcript_section(request: Request, services: AppServices, id: str, start: 
 
 
 def resolve_run_id(database: Database, name: str) -> str:
-    """Resolve `last` to a run's id.
+    """Resolve `last`, or an id without its project, to a run's id.
 
     Prefixes are not resolved, since a deleted run's URL must not lead to another run.
     """
-    return resolve_run(database, name) if name == "last" else name
+    if name == "last":
+        return resolve_run(database, name)
+    return find_run_id(database, name) or name
 
 
 def read_run(database: Database, name: str) -> Run:

@@ -15,12 +15,13 @@ from playhead.analysis.conversation import ConversationEntry, read_conversation
 from playhead.analysis.runs import LongResults, assemble_run
 from playhead.analysis.transcript import TranscriptLine
 from playhead.dashboard.routes.filters import FigureScope
-from playhead.dashboard.routing import AppServices, RouteRegistry
+from playhead.dashboard.routing import AppServices, ProjectQuery, RouteRegistry
 from playhead.formats.recording import Recording
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.exchange import now
 from playhead.schemas.runs import Run, RunSummary, Score
 from playhead.schemas.stats import SessionPage, SessionStats, UserPage
+from playhead.store.confinement import confine
 from playhead.store.database import Database
 from playhead.store.filters import RunFilter, Scope, format_cursor
 from playhead.store.read import get_readings, get_recordings
@@ -113,6 +114,7 @@ class SessionView(Struct, frozen=True):
 def session(
     services: AppServices,
     id: Annotated[str, Query(description="The session's id.", min_length=1)],
+    project: ProjectQuery,
     user: Annotated[str, Query(description="Only this user's runs, if several users share the session's id.")] = "",
     run: Annotated[str, Query(description="End with this run, and not with the session's latest.")] = "",
     end: Annotated[int | None, Query(description="Return only this many of that run's first messages.", ge=1)] = None,
@@ -121,7 +123,7 @@ def session(
 
     A response has up to 100 of the latest messages, from up to 20 runs. Replays and trials are left out.
     """
-    database = services.database()
+    database = confine(services.database(), project)
     scope = GroupFilter(session=services.stored_id(id), user=services.stored_id(user))
     found = list_sessions(database, scope).sessions
     if not found:
