@@ -108,8 +108,16 @@ def commands_page() -> Blocks:
     yield ", ".join(link(name, f"playhead {name}") for name in app.commands)
     for name, command in app.commands.items():
         yield f"## playhead {name}"
-        yield format_docstring(command.help)
-        rows = [[format_parameter(parameter), describe_parameter(parameter)] for parameter in command.params]
+        yield from command_section(command)
+        for inner_name, inner_command in getattr(command, "commands", {}).items():
+            yield f"### playhead {name} {inner_name}"
+            yield from command_section(inner_command)
+
+
+def command_section(command: Any) -> Blocks:
+    yield format_docstring(command.help)
+    rows = [[format_parameter(parameter), describe_parameter(parameter)] for parameter in command.params]
+    if rows:
         yield table(["Argument or option", "Description"], rows)
 
 

@@ -19,6 +19,7 @@ from playhead.cli import (
     doctor,
     evaluate,
     experiment,
+    keys,
     mcp,
     replay,
     route,
@@ -63,6 +64,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "sql": stats.sql,
     "doctor": doctor.doctor,
 }
+_KEY_COMMANDS: dict[str, Callable[..., None]] = {"create": keys.create, "list": keys.list_, "revoke": keys.revoke}
 
 
 def run_command_line() -> None:
@@ -98,6 +100,11 @@ def build_app() -> typer.Typer:
         # In `playhead run python -u agent.py`, the -u belongs to python even though there is no `--`.
         settings = {"allow_interspersed_args": name != "run"}
         app.command(name, context_settings=settings)(expand_flag_groups(command))
+
+    key_commands = typer.Typer(help=keys.HELP, no_args_is_help=True, rich_markup_mode=None)
+    for name, command in _KEY_COMMANDS.items():
+        key_commands.command(name)(command)
+    app.add_typer(key_commands, name="keys")
     return app
 
 

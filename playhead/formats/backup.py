@@ -1,4 +1,4 @@
-"""Reads and writes backups: zip files with a tape for each run, and the events that belong to no run.
+"""Reads and writes backups: zip files with a tape for each run, the events that belong to no run, and the keys.
 
 `docs/formats.md` describes the format.
 """
@@ -21,10 +21,12 @@ from playhead.formats.tape import check_event, max_tape_bytes, parse_tape, seria
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event
+from playhead.schemas.keys import Key
 
 _FORMAT = 1
 _MANIFEST_NAME = "playhead-backup.json"
 _EVENTS_NAME = "events.jsonl"
+_KEYS_NAME = "keys.jsonl"
 _MAX_MANIFEST_BYTES = 10_000
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _DAMAGE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, RuntimeError)
@@ -49,6 +51,11 @@ class BackupWriter:
         self.run_count += 1
         safe_name = re.sub(r"[^A-Za-z0-9_-]+", "-", recording.run)[:60]
         self._add_member(f"runs/{self.run_count:07d}-{safe_name}.jsonl", serialize_tape(recording, numbers))
+
+    def add_keys(self, keys: list[Key]) -> None:
+        """Add the server's keys, which are only hashes. A server without keys gets no such member."""
+        if keys:
+            self._add_member(_KEYS_NAME, (jsontext.dumps(key) + b"\n" for key in keys))
 
     def finish(self, events: Iterable[Event]) -> None:
         """Add the events that belong to no run, and the manifest."""
@@ -108,6 +115,14 @@ class BackupReader(contextlib.ExitStack):
             for event in events:
                 check_event(event)
         return events
+
+    def read_keys(self) -> list[Key]:
+        """Read the server's keys, including the revoked ones."""
+        name = self._root + _KEYS_NAME
+        if name not in self._archive.namelist():
+            return []
+        with self._open_lines(name) as lines:
+            return [jsontext.decode(line.encode(), Key) for line in lines if line.strip()]
 
     def _find_manifest(self, names: list[str]) -> str:
         for name in names:

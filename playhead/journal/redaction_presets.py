@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from playhead.journal.environment import looks_random
+from playhead.schemas.keys import SECRET_PATTERN
 from playhead.schemas.settings import Preset, compile_pattern
 
 
@@ -71,6 +72,7 @@ _PREFIXED_KEY = _any_of(
     r"eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",  # JSON Web Tokens
 )
 _WORD_START = r"(?:\b|\\[nrt]|\[[0-9;]*m)"  # also after an escaped line break, or a terminal's colour code
+_PLAYHEAD_KEY = SECRET_PATTERN.pattern  # No ordinary text has this form, so it counts even inside a word.
 _TELEGRAM_KEY = r"\d{8,12}:AA[A-Za-z0-9_-]{30,}"
 
 _PEM_LABEL = r"[A-Z ]*PRIVATE KEY(?: BLOCK)?-----"
@@ -80,7 +82,7 @@ _PEM_LINE_GAP = r"(?:\\+(?:[nrt]|u[0-9a-f]{4})|(?:Proc-Type|DEK-Info|Version|Com
 _PEM_LINES = rf"(?:{_PEM_LINE_GAP}(?:[A-Za-z0-9+=]|\\*/){{16,}})+"
 _PEM_KEY = rf"-----BEGIN {_PEM_LABEL}(?:{_PEM_UP_TO_END}|{_PEM_LINES})"
 
-_KEY_BY_FORM = _any_of(f"{_WORD_START}({_PREFIXED_KEY})", f"({_TELEGRAM_KEY})", f"({_PEM_KEY})")
+_KEY_BY_FORM = _any_of(f"{_WORD_START}({_PREFIXED_KEY})", f"({_PLAYHEAD_KEY})", f"({_TELEGRAM_KEY})", f"({_PEM_KEY})")
 
 _PREFIXES_OF_ORDINARY_NAMES = (b"sk", b"pk", b"rk", b"hf", b"npm", b"xai")
 _DATABASE_NAME = re.compile(
@@ -97,7 +99,7 @@ _DATABASE_NAME = re.compile(
 
 def has_key_form(value: bytes) -> bool:
     """Whether a value starts with a key of a known provider."""
-    pattern = compile_pattern(_any_of(_PREFIXED_KEY, _TELEGRAM_KEY))
+    pattern = compile_pattern(_any_of(_PREFIXED_KEY, _PLAYHEAD_KEY, _TELEGRAM_KEY))
     return pattern.match(value) is not None and _is_key_not_name(value)
 
 

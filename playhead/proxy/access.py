@@ -20,6 +20,7 @@ from msgspec import Struct
 
 from playhead.proxy.asgi import Scope
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.keys import KEY_PREFIX
 
 MAKE_A_TOKEN = "export PLAYHEAD_TOKEN=$(openssl rand -hex 24)"
 HOW_TO_SHARE = f"To share it, start it with a token: {MAKE_A_TOKEN}"
@@ -47,6 +48,11 @@ class Access(Struct, frozen=True):
     def for_server(cls, environment: Mapping[str, str], host: str, no_auth: bool, hosts: Sequence[str]) -> Self:
         """Build the rules for a server that is to listen on `host`. Raises `PlayheadError` if they are unsafe."""
         token = read_token(environment)
+        if token and token.startswith(KEY_PREFIX):  # As a token, it would have every role and could not be revoked.
+            raise PlayheadError(
+                "PLAYHEAD_TOKEN holds a key, which is for calling a server and not for starting one. "
+                f"Unset it, or give this server a token of its own: {MAKE_A_TOKEN}"
+            )
         if token and no_auth:
             raise PlayheadError("--no-auth was given, and PLAYHEAD_TOKEN is set. Drop one of them.")
         if not (token or no_auth or is_loopback(host)):

@@ -51,7 +51,7 @@ class RequestTarget(Struct, frozen=True):
     key: Key | None = None
     """The Playhead key that the request came with."""
     has_secret_as_api_key: bool = False
-    """Whether the SDK's API key is a Playhead key or the token, so that the upstream's own key must replace it."""
+    """Whether the SDK's API key is a Playhead key, so that the upstream's own key must replace it."""
 
     @property
     def caller(self) -> Caller:

@@ -26,7 +26,7 @@ from playhead.proxy.access import (
     origin_host,
 )
 from playhead.proxy.addressing import OWN_PATH_SEGMENT, BadTargetError, RequestTarget, parse_target
-from playhead.proxy.keys import UNKNOWN_KEY, KeyRing, list_api_keys
+from playhead.proxy.keys import UNKNOWN_KEY, KeyRing, find_key_in_api_key
 from playhead.proxy.server import HEAD_LIMIT_MESSAGE, MAX_HEAD_BYTES
 from playhead.proxy.settings import Settings
 from playhead.schemas import headers as own_headers
@@ -117,15 +117,14 @@ class Admission:
             raise RefusedError(403, "forbidden", host_problem)
         if _is_from_another_site(headers):
             raise RefusedError(403, "forbidden", CROSS_SITE_MESSAGE)
-        token = _header_text(headers, _TOKEN_HEADER)
-        api_keys = list_api_keys(headers, scope["query_string"])
-        key = await self._identify(scope, token, api_keys)
+        api_key = find_key_in_api_key(headers, scope["query_string"])
+        key = await self._identify(scope, headers.get(_TOKEN_HEADER), api_key)
         _check_capacity(scope, config)
         if b"websocket" in headers.get(b"upgrade", b"").lower():
             raise RefusedError(426, NO_WEBSOCKET, "WebSockets are not relayed. Use HTTP.")
 
         target = _parse_target(scope, headers, key)
-        if self._has_secret_as_api_key(token, api_keys):
+        if self._keys and api_key:
             target = replace(target, has_secret_as_api_key=True)
         if target.upstream == OWN_PATH_SEGMENT:
             return target
@@ -149,36 +148,35 @@ class Admission:
             return True
         return self._access.is_for_owner and not await scope[asgi.PEER].is_owner()
 
-    async def _identify(self, scope: asgi.Scope, token: str | None, api_keys: list[str]) -> Key | None:
+    async def _identify(self, scope: asgi.Scope, token: bytes | None, api_key: str | None) -> Key | None:
         """Return the caller's key, or None for a caller who may go on without one. Raises `RefusedError`.
 
-        `token` is the value of Playhead's own header. It comes before the SDK's API key.
+        `token` is the value of Playhead's own header, and `api_key` a Playhead key in the SDK's API key setting. The
+        header comes first, but a server without a token has no use for it unless it holds a key.
         """
-        offered = api_keys
-        if token and (self._access.token or token.startswith(KEY_PREFIX)):
-            offered = [token]
-        for secret in offered:
-            if self._keys and secret.startswith(KEY_PREFIX):
-                return _check_key(self._keys, secret)
+        in_header = (token or b"").decode("latin-1").strip()
+        if self._keys and in_header.startswith(KEY_PREFIX):
+            return _check_key(self._keys, in_header)
+        offers_token = self._access.token and in_header
+        if self._keys and api_key and not offers_token:
+            return _check_key(self._keys, api_key)
         if self._access.token:
-            await self._check_token(scope, next(iter(offered), ""), has_header=bool(token))
+            await self._check_token(scope, token)
         return None
 
-    def _has_secret_as_api_key(self, token: str | None, api_keys: list[str]) -> bool:
-        if self._access.token and not token and self._access.token in api_keys:
-            return True
-        return self._keys is not None and any(api_key.startswith(KEY_PREFIX) for api_key in api_keys)
-
-    async def _check_token(self, scope: asgi.Scope, token: str, has_header: bool) -> None:
+    async def _check_token(self, scope: asgi.Scope, token: bytes | None) -> None:
         if self.is_recorded_elsewhere(scope):  # Whoever can read the home needs no token.
             return
         try:
-            if await self._tokens.accepts(token.encode("latin-1", "replace"), scope):
+            if await self._tokens.accepts(token or b"", scope):
                 return
         except TooManyGuessesError:
             raise RefusedError(429, "too_many_guesses", TOO_MANY_GUESSES) from None
-        problem = "is not this server's token" if has_header else "is missing"
-        advice = "Send a Playhead key or the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers."
+        problem = "is missing" if token is None else "is not this server's token"
+        advice = (
+            "Send a Playhead key or the value of PLAYHEAD_TOKEN in it, as with the SDK's default_headers. "
+            "A Playhead key can also be the SDK's API key."
+        )
         raise RefusedError(401, "unauthorized", f"the header {own_headers.TOKEN} {problem}. {advice}")
 
 

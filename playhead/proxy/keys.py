@@ -11,13 +11,15 @@ from playhead.config.home import Home
 from playhead.config.key_file import FileVersion, KeyFile
 from playhead.journal.credentials import KEY_HEADERS
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.keys import Key, hash_secret, merge_keys
+from playhead.schemas.exchange import Request
+from playhead.schemas.keys import KEY_PREFIX, SECRET_PATTERN, Key, hash_secret, merge_keys
 
 log = logging.getLogger(__name__)
 
 UNKNOWN_KEY = "this Playhead key is unknown, or has been revoked. Ask an admin of the server for a new one."
 
 _POLL_SECONDS = 0.25
+_PREFIX = KEY_PREFIX.encode()
 _KEY_HEADERS = tuple(name.encode() for name in KEY_HEADERS)
 
 
@@ -77,13 +79,21 @@ class KeyRing:
             thread.join()
 
 
-def list_api_keys(headers: Mapping[bytes, bytes], query: bytes) -> list[str]:
-    """Return the values in the places where SDKs put their API key: each provider's header, and `?key=`."""
-    found = []
+def has_playhead_key(request: Request) -> bool:
+    """Whether a key is anywhere in a request's URL or headers."""
+    head = " ".join([request.path, *[value for _, value in request.headers]])
+    return SECRET_PATTERN.search(head) is not None
+
+
+def find_key_in_api_key(headers: Mapping[bytes, bytes], query: bytes) -> str | None:
+    """Return the Playhead key, if one is where SDKs put their API key: in any provider's header, or in `?key=`."""
     for name in _KEY_HEADERS:
-        if name in headers:
+        if _PREFIX in headers.get(name, b""):
             _scheme, _, value = headers[name].decode("latin-1").strip().rpartition(" ")
-            found.append(value)
-    if b"key=" in query:
-        found += [value for name, value in parse_qsl(query.decode("latin-1")) if name == "key"]
-    return found
+            if value.startswith(KEY_PREFIX):
+                return value
+    if _PREFIX in query:
+        for parameter, value in parse_qsl(query.decode("latin-1")):
+            if parameter == "key" and value.startswith(KEY_PREFIX):
+                return value
+    return None

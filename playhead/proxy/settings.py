@@ -39,6 +39,8 @@ class Settings:
     """The upstreams whose `api_key_env` names a variable that is not set."""
     is_recorded_elsewhere: bool = False
     """Whether another proxy, such as that of `playhead run`, routes, limits and records the call."""
+    is_passed_to_replay: bool = False
+    """Whether the upstream is the proxy of the replay that the caller runs under."""
 
     @classmethod
     def live(cls, config: Config, environment: Mapping[str, str]) -> Self:
@@ -82,7 +84,7 @@ class Settings:
     def for_call_passed_to(self, upstream: str, url: str) -> Self:
         """Return the settings for a call that is only passed on to a replay's proxy at `url`."""
         config = Config(proxy=self.config.proxy, upstreams={upstream: Upstream(url)})
-        return type(self)(config, rules=None, is_recorded_elsewhere=True)
+        return type(self)(config, rules=None, is_recorded_elsewhere=True, is_passed_to_replay=True)
 
     @property
     def upstreams_with_url_credentials(self) -> list[str]:

@@ -14,6 +14,7 @@ from playhead.config.home import Home
 from playhead.journal.folder import DiskReserve, JournalFolder, try_lock
 from playhead.journal.reader import Backlog, oldest_unstored
 from playhead.recorder.deletion import delete_runs, expire
+from playhead.recorder.key_sync import KeySync
 from playhead.recorder.metrics import MetricsObserver
 from playhead.recorder.observers import AlertObserver, StopReminder
 from playhead.recorder.recorder import Recorder
@@ -160,6 +161,8 @@ class RecorderService:
         lock = self._wait_for_recorder_lock()
         if lock is None:
             return
+        key_sync = KeySync(self.home, lambda: self._database)
+        key_sync.start()
         try:
             while self._run_cycle():
                 pass
@@ -167,6 +170,7 @@ class RecorderService:
                 with contextlib.suppress(StoreError):
                     self._recorder.announce_exit()
         finally:
+            key_sync.stop()
             self._telemetry.end_runs(force=not self._error)
             if self._database:
                 self._database.close()

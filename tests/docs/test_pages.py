@@ -41,7 +41,7 @@ def test_every_option_that_a_page_names_exists(page):
     known = {"--help", "--api-key", "--build-arg", "--env-file", "--strict"}  # mostly those of other programs
     known |= {"--full-trace", "--playhead-record", "--playhead-update"}  # pytest's
     app = typer.main.get_command(build_app())
-    for command in (app, *app.commands.values()):
+    for command in (app, *app.commands.values(), *app.commands["keys"].commands.values()):
         for parameter in command.params:
             known.update(parameter.opts)
     spans = " ".join(code_spans(read_prose(page)))

@@ -21,6 +21,7 @@ from playhead.proxy.addressing import join_url
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.asgi import NO_RETRY, RawHeaders, json_headers
 from playhead.proxy.aws import SigningError
+from playhead.proxy.keys import has_playhead_key
 from playhead.proxy.transports.base import (
     BufferedResponse,
     PreparedCall,
@@ -32,11 +33,13 @@ from playhead.proxy.transports.base import (
 from playhead.proxy.transports.signing import BedrockSigner, Callers
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import get_header
+from playhead.schemas.keys import KEY_PREFIX
 from playhead.schemas.settings import BEDROCK_IN_ANY_REGION
 from playhead.wire.providers.registry import detect_api, get_provider
 
 _CONNECT_SECONDS = 30
 _MAX_HEADER_BYTES = 2**16
+_KEY_ADVICE = "If that is your team's Playhead, set PLAYHEAD_URL to its address. If not, send the provider's own key."
 
 
 class UpstreamResponse:
@@ -102,11 +105,11 @@ class UpstreamTransport:
         try:
             outgoing = await self._signer.finish(call)
         except SigningError as error:
-            # As a response, it lets a route go on to its next candidate.
-            provider = get_provider(detect_api(call.request))
-            body = provider.error_body(403, "not_signed", f"nothing was sent: {error}.")
-            return BufferedResponse(403, [*json_headers(body), NO_RETRY], body)
+            return _refuse(call, 403, "not_signed", f"{error}.")
         request = outgoing.request
+        if has_playhead_key(request) and not self._takes_playhead_keys(call):
+            problem = f"the request has a Playhead key, which is never forwarded to the upstream '{outgoing.upstream}'."
+            return _refuse(call, 400, "no_upstream_key", f"{problem} {_KEY_ADVICE}")
         proxy = self._find_http_proxy(outgoing.url)
         if http_client.is_socks_proxy(proxy):
             raise UnreachableError(http_client.SOCKS_PROXY)
@@ -148,12 +151,27 @@ class UpstreamTransport:
             headers.append((own_headers.TOKEN, self._team_token))
         return headers
 
+    def _takes_playhead_keys(self, call: PreparedCall) -> bool:
+        """Whether the upstream is known to be another Playhead."""
+        outgoing = call.outgoing
+        if call.settings.is_passed_to_replay or call.settings.keys.get(outgoing.upstream, "").startswith(KEY_PREFIX):
+            return True
+        if self._local_server and self._local_server.headers_for(outgoing.url):
+            return True
+        return self._is_team_server(outgoing.url)
+
     def _is_team_server(self, url: str) -> bool:
         if not self._team_server_url:
             return False
         upstream = urlsplit(url)
         server = urlsplit(self._team_server_url)
         return (upstream.scheme, upstream.netloc) == (server.scheme, server.netloc)
+
+
+def _refuse(call: PreparedCall, status: int, code: str, reason: str) -> BufferedResponse:
+    """Answer in the upstream's place. Unlike an exception, a response lets a route go on to its next candidate."""
+    body = get_provider(detect_api(call.request)).error_body(status, code, f"nothing was sent: {reason}")
+    return BufferedResponse(status, [*json_headers(body), NO_RETRY], body)
 
 
 def _open_session() -> aiohttp.ClientSession:

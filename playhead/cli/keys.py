@@ -1,0 +1,108 @@
+"""The `keys` commands."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from playhead.cli.inputs import load_home_and_config
+from playhead.cli.options import AsJsonOption
+from playhead.render.terminal import (
+    format_local_time,
+    format_table,
+    print_json,
+    print_message,
+    print_result,
+    print_warning,
+)
+from playhead.schemas.callers import OWNER, Role
+from playhead.schemas.keys import KeySummary, NewKey
+
+if TYPE_CHECKING:
+    from playhead.recorder.keys import KeyManager
+
+HELP = "Create, list and revoke the keys of a shared server."
+
+
+def create(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The service or the person that the key is for.")],
+    role: Annotated[
+        Role,
+        typer.Option(
+            help="`send` relays calls and reports on runs. `view` reads and scores. "
+            "`admin` does both, and also replays, stops, deletes and manages keys."
+        ),
+    ] = "send",
+    project: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The only project that it can reach. By default, your own or `default`."),
+    ] = None,
+    day_budget: Annotated[
+        float | None, typer.Option(metavar="USD", help="The most that the key's calls may cost in a day.")
+    ] = None,
+    month_budget: Annotated[
+        float | None, typer.Option(metavar="USD", help="The most that the key's calls may cost in a month.")
+    ] = None,
+    as_json: AsJsonOption = False,
+) -> None:
+    """Create a key, and print it once.
+
+    Playhead keeps only the key's hash. A project exists as soon as a key names it.
+    """
+    created = _open_keys().create(NewKey(name, role, project, day_budget, month_budget))
+    if as_json:
+        print_json(created)
+    else:
+        print_result(created.key)
+        print_message(
+            f"Created the key {created.name}, with the role {created.role} in the project {created.project}. "
+            "Copy it now, since Playhead cannot show it again."
+        )
+    if created.warning:
+        print_warning(created.warning)
+
+
+def list_(as_json: AsJsonOption = False) -> None:
+    """List the keys, with their roles, projects and budgets."""
+    listed = _open_keys().summarize()
+    if as_json:
+        print_json(listed)
+    elif listed.keys:
+        heading = ["NAME", "ROLE", "PROJECT", "BUDGET", "CREATED", "STATUS"]
+        print_result(format_table([heading, *map(_format_row, listed.keys)]))
+    else:
+        print_message("There are no keys. Create one with `playhead keys create NAME`.")
+    if listed.warning:
+        print_warning(listed.warning)
+
+
+def revoke(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The key's name.")],
+    project: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The key's project, if several have a key of that name.")
+    ] = None,
+    as_json: AsJsonOption = False,
+) -> None:
+    """Revoke a key for good.
+
+    Every instance refuses it within seconds. Calls in flight finish, and its runs stay. Its name is free for a new key.
+    """
+    revoked = _open_keys().revoke(name, project)
+    if as_json:
+        print_json(revoked)
+    else:
+        print_message(f"Revoked the key {revoked.name} of the project {revoked.project}.")
+    if revoked.warning:
+        print_warning(revoked.warning)
+
+
+def _open_keys() -> "KeyManager":
+    from playhead.recorder.keys import KeyManager
+
+    return KeyManager(*load_home_and_config(), OWNER)
+
+
+def _format_row(key: KeySummary) -> list[str]:
+    status = "active"
+    if key.revoked_at:
+        status = f"revoked {format_local_time(key.revoked_at)}"
+    return [key.name, key.role, key.project, key.describe_budgets(), format_local_time(key.created_at), status]
