@@ -10,6 +10,7 @@ from playhead.render.cost_text import format_expected_cost
 from playhead.render.replay_text import MISSING_RESULT_HINT
 from playhead.render.terminal import Field, format_fields
 from playhead.replay.options import RECORDED
+from playhead.schemas.projects import short_run_id
 
 _MAX_LISTED = 10
 _SIMULATED_MARK = "[simulated] "
@@ -158,7 +159,7 @@ def _format_list(heading: str, lines: Sequence[str]) -> str:
 def _side_effect_line(effect: SideEffect) -> str:
     call = effect.call
     mark = _SIMULATED_MARK if effect.simulated else ""
-    return f"{effect.run[:8]}  {call.change:<7}  {mark}{format_call(call.tool, call.arguments)}"
+    return f"{short_run_id(effect.run)}  {call.change:<7}  {mark}{format_call(call.tool, call.arguments)}"
 
 
 def _run_line(result: ComparedRun) -> str:
@@ -187,4 +188,4 @@ def _check_line(result: ComparedRun) -> str:
 def _run_ids(result: ComparedRun) -> str:
     """Return the short ids of a run and of its replay."""
     replay = result.trial.replay or "-"
-    return f"{result.run[:8]} {replay[:8]}"
+    return f"{short_run_id(result.run)} {short_run_id(replay)}"

@@ -33,7 +33,8 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import Exchange, Fault, Labels, Request, new_id, now
 from playhead.schemas.messages import Api, Message, RefusalPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.projects import project_of
+from playhead.schemas.runs import JUDGED_RUN_TAG, Usage
 from playhead.schemas.settings import Config, Model, without_userinfo
 from playhead.session.session import RunSession
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable
@@ -187,8 +188,9 @@ class SideModel:
     async def _ask(self, prompt: SidePrompt) -> SideAnswer:
         secrets = [*secrets_in_environment(self._environment), *self._proxy_settings.keys.values()]
         scrubber = Scrubber(secrets, Redactor.from_settings(self._config.redact))
-        session = RunSession(self._proxy_settings, ResponderTransport(), self._journal, scrubber)
-        labels = Labels(run=session.run_id, tags=prompt.tags)
+        project = project_of(prompt.tags.get(JUDGED_RUN_TAG, ""))
+        session = RunSession(self._proxy_settings, ResponderTransport(), self._journal, scrubber, project=project)
+        labels = Labels(run=session.run_id, tags=prompt.tags, project=project)
         session.record_start(Started([], labels.tags))
         try:
             exchange = await self._send(session, prompt.request, labels)

@@ -40,6 +40,7 @@ from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import PreparedCall, Transport
 from playhead.schemas.events import EventData, Exited, Started
 from playhead.schemas.exchange import Exchange, new_id, now
+from playhead.schemas.projects import DEFAULT_PROJECT, run_id_in, without_project
 from playhead.session.coding_agents import with_proxy_arguments
 from playhead.session.environment import point_at_proxy
 from playhead.session.terminal import block_signals, run_in_terminal
@@ -226,6 +227,8 @@ class RunSession(ProxySession):
     So a summary, a tape or a verdict needs no store, and any number of sessions can run at once. With no `journal`, the
     run exists only in `buffer`. One scrubber serves all calls, since a process may repeat a credential in another
     provider's prompt, or in a traceback.
+
+    A run that quotes another run, as a replay or a judge's call does, must be given that run's `project`.
     """
 
     def __init__(
@@ -238,8 +241,9 @@ class RunSession(ProxySession):
         mode: SessionMode = SessionMode.RECORD,
         on_handoff: HandoffCallback | None = None,
         run_id: str | None = None,
+        project: str = DEFAULT_PROJECT,
     ) -> None:
-        self.run_id = run_id or new_id()
+        self.run_id = run_id or run_id_in(project, new_id())
         self.buffer = RunBuffer(Recording(self.run_id), journal)
         self.scrubber = scrubber
         self._mode = mode
@@ -276,7 +280,7 @@ class RunSession(ProxySession):
             self.record_start(started)
         with contextlib.ExitStack() as announcement, self.listen(on) as url:
             # `playhead mcp` finds a proxy by its process's id. Where several share a process, it needs the run too.
-            run_id = self.run_id if isinstance(on, SharedListener) else ""
+            run_id = without_project(self.run_id) if isinstance(on, SharedListener) else ""
             host = Host(url, self._is_replay, self._mode is SessionMode.OFFLINE_REPLAY)
             is_announced = announcement.enter_context(announce_host(host, run_id))
             if not is_announced and not run_id:

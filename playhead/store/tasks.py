@@ -113,7 +113,8 @@ def find_passing_replays(database: Database, runs: Sequence[str]) -> dict[str, l
         ORDER BY {IS_WHY_REPLAY}, ts, id LIMIT {MAX_COMPARED} BY replay_of"""
     replays: dict[str, list[str]] = {run: [] for run in runs}
     for run, replay in query_batches(database, sql, id_filters.by_ids("replay_of", runs)):
-        replays.setdefault(run.decode(), []).append(replay.decode())
+        if project_of(replay.decode()) == project_of(run.decode()):  # An imported tape can claim any original.
+            replays.setdefault(run.decode(), []).append(replay.decode())
     return replays
 
 

@@ -29,6 +29,7 @@ from playhead.replay.options import allowed_hosts
 from playhead.replay.recordings import Cleaned, check_playable, mark_as_cleaned, read_ended_run, remove_secrets
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.projects import project_of, without_project
 from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config, Dollars, RedactSettings, Seconds, ShortText, as_tuple
 from playhead.session.process import is_valid_variable
@@ -381,10 +382,16 @@ def clean_for_suite(recording: Recording, redact: RedactSettings, environment: M
 
 
 def tape_name(run_id: str) -> str:
-    """Return a safe file name for a run's tape, without a suffix: the run's id, or else a hash of it."""
-    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", run_id):
-        return run_id
-    return short_hash(run_id)
+    """Return a safe file name for a run's tape, without a suffix: the run's label, or else a hash of its id.
+
+    A project's run is named like `shop.ticket-1`. No label of that form gets a name of its own, so none can clash.
+    """
+    label = without_project(run_id)
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,60}", label):
+        return short_hash(run_id)
+    if label == run_id:
+        return label
+    return f"{project_of(run_id)}.{label}"
 
 
 def _format_suite(run: Run, name: str, tape: str, command: Sequence[str], extras: CaseExtras) -> str:

@@ -33,6 +33,7 @@ from playhead.replay.transport import as_mocked
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Request, Response, new_id, now
 from playhead.schemas.messages import Message
+from playhead.schemas.projects import project_of
 from playhead.session.session import RunSession
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable
 from playhead.wire.providers.registry import get_provider, protocol_headers
@@ -169,7 +170,8 @@ class EngineClient:
     def _new_exchange(self, turn: RecordedTurn, request: Request, simulated: SimulatedInput) -> Exchange:
         config = self.settings.config
         recorded = turn.exchange
-        labels = replace(recorded.labels, run=self.session.run_id, tags={}, reason=None)
+        run = self.session.run_id
+        labels = replace(recorded.labels, run=run, project=project_of(run), key=None, tags={}, reason=None)
         return Exchange(
             new_id(),
             now(),

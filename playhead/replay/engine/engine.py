@@ -52,6 +52,7 @@ from playhead.replay.unchecked import tag_if_unchecked
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Started
 from playhead.schemas.exchange import new_id
+from playhead.schemas.projects import project_of
 from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config, Rules
 from playhead.session.environment import Redirection
@@ -232,9 +233,10 @@ class EngineAgent:
         observer = ResponseObserver()
         # The client edits a request before it is recorded, so the swap must not edit it again.
         rewriter = Rewriter(self._options, HistoryCache(), edits_swapped_text=False)
+        project = project_of(self.recorded.id)
         return EngineClient(
             settings=self._settings,
-            session=RunSession(self._settings, ResponderTransport(), journal, scrubber, run_id=run_id),
+            session=RunSession(self._settings, ResponderTransport(), journal, scrubber, run_id=run_id, project=project),
             swap=ModelSwap(self._settings, upstream, observer, rewriter),
             observer=observer,
             rewriter=rewriter,
