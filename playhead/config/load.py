@@ -5,6 +5,7 @@ then environment variables and flags.
 """
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from playhead.config.home import Home
+from playhead.config.notices import check_notice_settings
 from playhead.config.validate import STORE_URL_ADVICE, check_shape, check_upstream, check_values, is_store_url
 from playhead.formats.files import read_toml
 from playhead.schemas.errors import PlayheadError
@@ -109,11 +111,14 @@ def _apply_file(base: _Table, table: _Table, path: Path) -> _Table:
         merged["evaluators"] = base.get("evaluators", {}) | table["evaluators"]
     check_shape(merged, Config, path)
     merged["routes"] = _merge_routes(base.get("routes", []), table.get("routes"), path)
+    merged["alerts"] = _merge_alerts(base.get("alerts", []), table.get("alerts", []), path)
     if "redact" in base:  # A project can add to the home's redaction, but never remove any of it.
         for key in ("patterns", "presets"):
             combined = [*base["redact"].get(key, ()), *merged["redact"].get(key, ())]
             merged["redact"][key] = list(dict.fromkeys(combined))
-    check_values(msgspec.convert(merged, Config), path)
+    config = msgspec.convert(merged, Config)
+    check_values(config, path)
+    check_notice_settings(config, path)
     for name, evaluator in table.get("evaluators", {}).items():
         merged["evaluators"][name] = _with_absolute_paths(evaluator, path.absolute().parent)
     return merged
@@ -139,14 +144,26 @@ def _merge_routes(earlier: list[_Table], routes: list[_Table] | None, path: Path
         return earlier
     if not routes:
         return []
-    names = [route["name"] for route in routes]
-    for name in names:
-        if names.count(name) > 1:
-            raise PlayheadError(f"{path}: two routes are named '{name}'. Rename one.")
+    names = _list_unique_names(routes, "routes", path)
     kept = [route for route in earlier if route["name"] not in names]
     boundaries = [route for route in kept if route.get("require")]
     others = [route for route in kept if not route.get("require")]
     return [*boundaries, *routes, *others]
+
+
+def _merge_alerts(earlier: list[_Table], alerts: list[_Table], path: Path) -> list[_Table]:
+    """Add a file's alerts to the earlier ones. An alert replaces an earlier alert of the same name."""
+    names = _list_unique_names(alerts, "alerts", path)
+    kept = [alert for alert in earlier if alert["name"] not in names]
+    return [*kept, *alerts]
+
+
+def _list_unique_names(tables: list[_Table], plural_noun: str, path: Path) -> list[str]:
+    names = [table["name"] for table in tables]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise PlayheadError(f"{path}: two {plural_noun} are named '{name}'. Rename one.")
+    return names
 
 
 def _drop_keys_of_moved_upstreams(table: _Table, variable_urls: Mapping[str, str]) -> None:

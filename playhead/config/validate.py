@@ -3,17 +3,16 @@
 First a TOML table is checked against the struct that it should become. Suite, experiment and mocks files get this check
 too. msgspec would reject the same input, but would not say which key is wrong or suggest the nearest valid one.
 
-Then settings are checked for what types cannot express: URLs, patterns, templates, and how tables fit together. No
+Then settings are checked for what types cannot express: URLs, patterns, and how tables fit together. No
 message quotes a value that could be a key which the user put in the wrong place.
 """
 
 import difflib
 import fnmatch
-import json
 import re
 import typing
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -27,7 +26,6 @@ from playhead.schemas.settings import (
     FINGERPRINT_LENGTH,
     Config,
     EvaluatorSettings,
-    HandoffSettings,
     ReadyJudge,
     Route,
     When,
@@ -166,13 +164,9 @@ STORE_URL_ADVICE = (
     "and put the password in PLAYHEAD_STORE_PASSWORD."
 )
 
-_VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FINGERPRINT = re.compile(rf"[0-9a-fA-F]{{{FINGERPRINT_LENGTH},64}}")
 _LIKE_A_READY_JUDGE = re.compile(r"[a-z]+(?:[_-][a-z]+)+")
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_PLACEHOLDER_NAMES = ("id", "run", "kind", "cause", "link", "time", "text")
-
-WebhookTemplate = str | dict[str, Any]
 
 
 def check_values(config: Config, path: Path) -> None:
@@ -205,7 +199,7 @@ def _find_problems(config: Config) -> Iterator[str]:
         if problem := pattern_problem(pattern):
             yield f"redact.patterns[{number}] {problem}. Correct it."
     for name, upstream in config.upstreams.items():
-        if upstream.api_key_env and not _VARIABLE_NAME.fullmatch(upstream.api_key_env):
+        if upstream.api_key_env and not VARIABLE_NAME.fullmatch(upstream.api_key_env):
             setting = format_key_path("upstreams", name, "api_key_env")
             yield f"{setting} takes the name of a variable, not the key. Export the key in that variable."
         for problem in _api_problems(upstream.apis):
@@ -213,7 +207,6 @@ def _find_problems(config: Config) -> Iterator[str]:
     for route in config.routes:
         for problem in _route_problems(route, config):
             yield f"the route '{route.name}' {problem}"
-    yield from _handoff_problems(config.handoff)
     for name, tool in config.tools.items():
         if problem := pattern_problem(tool.error_pattern):
             yield f"{format_key_path('tools', name, 'error_pattern')} {problem}. Correct it."
@@ -281,44 +274,6 @@ def _api_problems(apis: Sequence[str]) -> Iterator[str]:
     for api in apis:
         if api not in known:
             yield f"names an API that Playhead does not know. {suggest_name(api, known, 'choices')}"
-
-
-def _handoff_problems(handoff: HandoffSettings) -> Iterator[str]:
-    for key in ("webhook", "dashboard_url"):
-        url = getattr(handoff, key)
-        if url and not is_http_url(url):
-            yield f"handoff.{key} is not a URL. Start it with https://."
-    if handoff.webhook_env and not _VARIABLE_NAME.fullmatch(handoff.webhook_env):
-        yield "handoff.webhook_env takes the name of a variable. For the URL itself, use webhook."
-    if handoff.body is None:
-        return
-    try:
-        example = fill_template(handoff.body, dict.fromkeys(_PLACEHOLDER_NAMES, ""))
-        json.dumps(example, allow_nan=False)
-    except KeyError as error:
-        name = error.args[0]
-        suggestion = suggest_name(name, _PLACEHOLDER_NAMES, "names")
-        yield f"handoff.body has {{{name}}}, which is not a placeholder. {suggestion}"
-    except (ValueError, TypeError, RecursionError) as error:
-        yield f'handoff.body is not JSON ({error}). Write it like body = {{ text = "{{text}}" }}.'
-
-
-def fill_template(template: WebhookTemplate, values: Mapping[str, str]) -> Any:
-    """Build a webhook's body. The values go into strings after parsing, so no value can change the body's shape."""
-    if isinstance(template, str):
-        return _fill_strings(json.loads(template), values)
-    return _fill_strings(template, values)
-
-
-def _fill_strings(node: Any, values: Mapping[str, str]) -> Any:
-    match node:
-        case dict():
-            return {key: _fill_strings(item, values) for key, item in node.items()}
-        case list():
-            return [_fill_strings(item, values) for item in node]
-        case str():
-            return _PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], node)
-    return node
 
 
 def unknown_upstream_errors(config: Config) -> Iterator[str]:

@@ -15,8 +15,8 @@ from playhead.dashboard.evaluator_launch import EvaluatorProcess
 from playhead.dashboard.jobs import JobRunner
 from playhead.dashboard.launch import ProxyStatus, StartupMessage
 from playhead.dashboard.services import LatestStatus, Services
+from playhead.proxy.handoffs import HandoffNotifier
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_address, local_url
-from playhead.proxy.webhooks import WebhookQueue
 from playhead.recorder.service import RecorderService
 from playhead.store.owner import publish_address
 
@@ -94,7 +94,7 @@ def _apply_message(message: _Message, services: Services, dashboard_url: str) ->
         return
     recorder = services.recorder
     recorder.configure(message.config)
-    recorder.alerts.outbox = WebhookQueue.from_settings(
+    recorder.handoffs.notifier = HandoffNotifier.from_settings(
         recorder.home, message.config.handoff, os.environ, dashboard_url
     )
     services.proxy.base_urls = message.base_urls

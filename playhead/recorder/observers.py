@@ -11,8 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from playhead.proxy.handoffs import HandoffNotifier
 from playhead.proxy.run_commands import RunCommand, RunCommandLog, append_run_command
-from playhead.proxy.webhooks import WebhookQueue
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading
 from playhead.schemas.runs import JUDGE_TAG, Attention, RunSummary
@@ -59,47 +59,47 @@ class StoredBatch:
 Observer = Callable[[StoredBatch], None]
 
 
-class _PendingAlert(NamedTuple):
-    """An alert, and the time at which it is to be sent."""
+class _PendingHandoff(NamedTuple):
+    """Why a run needs a person, and the time at which its notice is to be sent."""
 
     due_at: float
     attention: Attention
 
 
-class AlertObserver:
+class HandoffObserver:
     """Queues a webhook notice for each run that needs a person."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.outbox: WebhookQueue | None = None
-        """The queue for the notices. None while no webhook is configured."""
+        self.notifier: HandoffNotifier | None = None
+        """None while no webhook is configured."""
         self._clock = clock
-        self._pending: dict[str, _PendingAlert] = {}
+        self._pending: dict[str, _PendingHandoff] = {}
 
     def observe(self, stored: StoredBatch) -> None:
         for run in stored.runs.values():
             self.update(run)
 
     def update(self, run: RunSummary) -> None:
-        """Schedule, postpone or cancel a run's alert, according to its latest summary."""
+        """Schedule, postpone or cancel a run's notice, according to its latest summary."""
         self._pending.pop(run.id, None)
         if run.command is not None:  # `playhead run` has its own settings, and notifies its own webhook
             return
-        if not self.outbox or not run.attention:
+        if not self.notifier or not run.attention:
             return
         due_at = self._clock()
         if run.attention.kind == "repeated_error":
             due_at += _REPEATED_ERROR_DELAY_SECONDS
-        self._pending[run.id] = _PendingAlert(due_at, run.attention)
+        self._pending[run.id] = _PendingHandoff(due_at, run.attention)
 
     def send_due(self, force: bool = False) -> None:
-        """Queue the alerts whose time has come, or with `force` all that are scheduled."""
-        outbox = self.outbox  # another thread may replace it
+        """Queue the notices whose time has come, or with `force` all that are scheduled."""
+        notifier = self.notifier  # another thread may replace it
         for run, (due_at, attention) in list(self._pending.items()):
             if not force and due_at > self._clock():
                 continue
             del self._pending[run]
-            if outbox:
-                outbox.enqueue(run, attention.kind, attention.message, attention.since)
+            if notifier:
+                notifier.notify(run, attention.kind, attention.message, attention.since)
 
 
 class StopReminder:

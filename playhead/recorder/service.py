@@ -16,7 +16,7 @@ from playhead.journal.reader import Backlog, oldest_unstored
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.key_sync import KeySync
 from playhead.recorder.metrics import MetricsObserver
-from playhead.recorder.observers import AlertObserver, StopReminder
+from playhead.recorder.observers import HandoffObserver, StopReminder
 from playhead.recorder.recorder import Recorder
 from playhead.recorder.telemetry.exporter import Telemetry
 from playhead.schemas.errors import PlayheadError
@@ -50,7 +50,7 @@ class RecorderService:
         self.folder = JournalFolder(home.journal)
         self.backlog = Backlog(self.folder)
         self.reserve = DiskReserve(home)
-        self.alerts = AlertObserver()
+        self.handoffs = HandoffObserver()
         self.metrics = MetricsObserver()
         self._stop_reminder = StopReminder(home.run_commands)
         self._telemetry = Telemetry(environment)
@@ -193,7 +193,7 @@ class RecorderService:
         is_last_cycle = self._is_stopping
         self.reserve.maintain()
         self._store_journal()
-        self.alerts.send_due(force=is_last_cycle)
+        self.handoffs.send_due(force=is_last_cycle)
         self._telemetry.end_runs(force=False)
         self._serve_tickets(ticket)
         if is_last_cycle:
@@ -258,7 +258,7 @@ class RecorderService:
             return self._recorder.take_batch()
 
     def _create_recorder(self, database: ClickHouse, config: Config) -> Recorder:
-        observers = [self.alerts.observe, self._stop_reminder.observe, self.metrics.observe, self._telemetry.observe]
+        observers = [self.handoffs.observe, self._stop_reminder.observe, self.metrics.observe, self._telemetry.observe]
         return Recorder(self.home, database, config, observers, on_wait=self._on_wait_for_peers, has_proxy=True)
 
     def _expire_if_due(self, database: ClickHouse, keep_days: int | None) -> None:

@@ -15,8 +15,10 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
+from playhead.schemas.alerts import AlertSettings
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import Api
+from playhead.schemas.webhooks import WebhookSettings
 
 
 @functools.lru_cache(256)
@@ -329,22 +331,15 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return bool(self.run_tokens or self.run_cost_usd)
 
 
-class HandoffSettings(Struct, frozen=True):
+class HandoffSettings(WebhookSettings, frozen=True):
     """The webhook that Playhead calls when a run needs a person."""
 
-    webhook: str | None = None
-    """The webhook's URL."""
-    webhook_env: ShortText | None = None
-    """An environment variable that holds the URL. It overrides `webhook`."""
-    body: str | dict[str, Any] | None = None
-    """What to post, as a table or as JSON text. In its strings, Playhead fills in `{id}`, `{run}`, `{kind}`, `{cause}`,
-    `{link}`, `{time}` and `{text}`, which is the whole notice on one line. Markup and mentions such as `<!channel>` in
-    a run's id or cause are neutralized. If unset, Playhead posts all those fields as a JSON object."""
     on: tuple[AttentionKind, ...] = get_args(AttentionKind)
     """When to call the webhook. `limit`: the run reached a limit. `repeated_error`: it has a repeated error that it has
     not recovered from. `handoff`: the agent called `playhead.handoff`."""
     dashboard_url: str | None = None
-    """The start of the link in a notice. If unset, the address of the dashboard of `playhead serve`."""
+    """The dashboard's public URL, with which the links of handoffs and of alerts start. Set it behind a reverse proxy.
+    If unset, the local address of the dashboard of `playhead serve`."""
 
 
 class RedactSettings(Struct, frozen=True):
@@ -481,6 +476,8 @@ class Config(Struct, frozen=True):
     """Limits that stop a run that has run away."""
     handoff: HandoffSettings = HandoffSettings()
     """How to tell a person that a run needs attention."""
+    alerts: tuple[AlertSettings, ...] = ()
+    """The alerts that `playhead serve` watches. A project's alert replaces the home's of the same name."""
     redact: RedactSettings = RedactSettings()
     """What to remove from the record, besides credentials. A project's patterns and presets add to the home's."""
     evaluators: dict[str, EvaluatorSettings] = field(default_factory=dict)

@@ -4,8 +4,9 @@ import tomllib
 import pytest
 
 import playhead
+from playhead.proxy.handoffs import HandoffNotice
 from playhead.proxy.run_commands import RunCommand, append_run_command
-from playhead.proxy.webhooks import Notice, build_webhook_body
+from playhead.proxy.webhooks import build_webhook_body
 from playhead.schemas.exchange import now
 from support.builders import CHAT
 from support.http import JSON, dead_port, wait_for
@@ -99,7 +100,7 @@ def test_a_handoff_with_no_run_or_no_proxy_says_that_nobody_is_told(proxy_with, 
     ],
 )
 def test_a_cause_stays_text_in_a_template(template):
-    notice = Notice("1", "job", "handoff", '", "x": "{link}\n<!channel> @all', "http://dashboard", now())
+    notice = HandoffNotice("1", "job", "handoff", '", "x": "{link}\n<!channel> @all', "http://dashboard", now())
     body = json.loads(build_webhook_body(notice, tomllib.loads(f"body = {template}")["body"]))
     assert body == {"msg_type": "text", "content": {"text": 'job: ", "x": "{link}\n‹!channel› @ all'}}
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from playhead.recorder.observers import AlertObserver
+from playhead.recorder.observers import HandoffObserver
 from support.stories import Story
 
 
@@ -15,13 +15,13 @@ def test_a_repeated_error_is_reported_once_after_the_run_has_been_quiet():
 
     seconds = 0
     notices = []
-    alerts = AlertObserver(clock=lambda: seconds)
-    alerts.outbox = SimpleNamespace(enqueue=lambda run, kind, cause, since: notices.append((run, kind)))
-    alerts.update(story.run())
-    alerts.send_due()
+    handoffs = HandoffObserver(clock=lambda: seconds)
+    handoffs.notifier = SimpleNamespace(notify=lambda run, kind, cause, since: notices.append((run, kind)))
+    handoffs.update(story.run())
+    handoffs.send_due()
     assert notices == []
 
     seconds = 6
-    alerts.send_due()
-    alerts.send_due()
+    handoffs.send_due()
+    handoffs.send_due()
     assert notices == [("trip", "repeated_error")]

@@ -7,6 +7,7 @@ from typing import Self
 
 from playhead.config.home import Home
 from playhead.config.validate import route_warnings
+from playhead.proxy.handoffs import HandoffNotice, HandoffNotifier
 from playhead.proxy.run_commands import RunCommandLog
 from playhead.proxy.run_usage import ResponseReader, RunLookup, RunUsage
 from playhead.proxy.settings import Settings
@@ -38,7 +39,7 @@ class TransportStack:
         tags: Mapping[str, str] | None = None,
         look_up: RunLookup | None = None,
     ) -> None:
-        self.webhook_queue: WebhookQueue | None = None
+        self._handoffs: HandoffNotifier | None = None
         self._home = home
         self._environment = environment
         self._dashboard_url = dashboard_url
@@ -61,6 +62,12 @@ class TransportStack:
         self._limiter.close()
         self._webhook_sender.stop()
 
+    @property
+    def webhook_queue(self) -> WebhookQueue[HandoffNotice] | None:
+        """The queue of handoffs' notices. None if no webhook is set."""
+        handoffs = self._handoffs
+        return handoffs.queue if handoffs else None
+
     def wrap(self, upstream: Transport) -> Transport:
         """Return `upstream` inside the live layers."""
         concurrency = ConcurrencyTransport(upstream, self._slots)
@@ -70,8 +77,10 @@ class TransportStack:
     def configure(self, config: Config) -> Settings:
         """Apply new settings, and return them as calls see them. If it raises `PlayheadError`, nothing has changed."""
         settings = Settings.live(config, self._environment)
-        queue = WebhookQueue.from_settings(self._home, config.handoff, self._environment, self._dashboard_url)
-        self.webhook_queue = queue
+        self._handoffs = HandoffNotifier.from_settings(
+            self._home, config.handoff, self._environment, self._dashboard_url
+        )
+        queue = self.webhook_queue
         self._webhook_sender.use_queue(queue)
         self._slots.caps = {name: upstream.max_concurrent for name, upstream in config.upstreams.items()}
 
@@ -82,6 +91,8 @@ class TransportStack:
             log.warning("%s is not set, so '%s' takes only the calls that name it, with their key", variable, name)
         if config.handoff.webhook_env and not queue:
             log.warning("%s is not set, so no webhook is told when a run needs a person", config.handoff.webhook_env)
+        if queue and queue.webhook.problem:
+            log.warning("%s, so no webhook is told when a run needs a person", queue.webhook.problem)
         return settings
 
     def usage_of(self, run: str) -> RunUsage:
@@ -90,9 +101,9 @@ class TransportStack:
 
     def notify(self, run: str, kind: AttentionKind, cause: str, since: datetime) -> None:
         """Tell the webhook, if there is one, that a run needs a person."""
-        queue = self.webhook_queue
-        if queue:
-            queue.enqueue(run, kind, cause, since)
+        handoffs = self._handoffs
+        if handoffs:
+            handoffs.notify(run, kind, cause, since)
 
     def notify_handoff(self, run: str, reason: str, time: datetime) -> None:
         self.notify(run, "handoff", reason, time)
