@@ -24,6 +24,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from playhead.analysis.boilerplate import find_user_task
 from playhead.analysis.digests import hash_strings
 from playhead.analysis.formatting import format_cost, format_duration, format_list
 from playhead.analysis.pricing import estimate_cost
@@ -291,11 +292,18 @@ class _RouteEvaluation:
             return Ranking(draw(labels.tags[sticky_tag]), f"the weighted draw for its tag {sticky_tag} out", figures)
         if labels.run:
             return Ranking(draw(labels.run), "the weighted draw for its run out", figures)
-        order = draw(self.requirements.task)
+        order = draw(self._find_task())
         if self.health.maker in names:  # The provider keeps the first message, so this request does not have it.
             order.sort(key=lambda name: name != self.health.maker)
             return Ranking(order, "the one that began this conversation, out", figures)
         return Ranking(order, "the weighted draw for its first message out", figures)
+
+    def _find_task(self) -> str | None:
+        """Return the user's first words. A coding agent opens all of its runs with the same boilerplate."""
+        prompt = self.requirements.prompt
+        if not prompt:
+            return None
+        return find_user_task(prompt) or prompt.task
 
     # The record of each candidate
 

@@ -175,7 +175,7 @@ class Requirements(Struct, frozen=True, kw_only=True):
     min_output_tokens: int = 0
     """The lowest valid output limit. Anthropic requires the limit to exceed the thinking budget."""
     streams: bool = False
-    task: str | None = None
+    prompt: Prompt | None = None
     state: ProviderState | None = None
     leaves_state: bool = False
     """Whether a later request may name the response."""
@@ -207,7 +207,7 @@ def read_requirements(reader: PromptReader, api: Api, request: Request) -> Requi
         max_output_tokens=prompt.max_output_tokens,
         min_output_tokens=thinking_budget + 1 if thinking_budget else 0,
         streams=provider.asks_for_stream(request, options),
-        task=prompt.task,
+        prompt=prompt,
         state=_find_state(provider, prompt, options, attachments),
         leaves_state=provider.stores_every_response or bool(options.get("thread")),
     )

@@ -146,6 +146,15 @@ def test_a_weighted_draw_follows_its_weights_and_sticks():
         assert order(decide_call(policy, run="a", tags=user)) == order(decide_call(policy, run="b", tags=user))
 
 
+def test_a_weighted_draw_goes_by_the_task_and_not_by_a_coding_agents_boilerplate():
+    policy = build_policy('pick = "weighted"')
+    context = {"role": "user", "content": "<environment_context>\n  <cwd>/srv/calc</cwd>\n</environment_context>"}
+    for n in range(20):
+        body = question(f"Task {n}")
+        body["messages"].insert(0, context)
+        assert order(decide_call(policy, body)) == order(decide_call(policy, question(f"Task {n}")))
+
+
 def test_a_resting_target_is_passed_over_unless_all_are():
     resting = TargetHealth("it failed 3 times in a row")
     assert order(decide_call(build_policy(), health=Health({"one": resting}))) == ["two"]
