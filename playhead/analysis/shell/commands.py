@@ -26,6 +26,7 @@ _SHELL_WRAPPER = re.compile(r"(?:\S*/)?(?:ba|z|da)?sh -l?c")
 
 # Codex's `exec` tool takes JavaScript, such as `text(await tools.exec_command({cmd: "pytest"}))`.
 _SCRIPT_TOOL = "exec"
+SCRIPT_PATCH = "apply_patch"
 _SCRIPT_COMMAND = re.compile(r"""\bcmd"?\s*+:\s*+("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|`[^`]*+`)""")
 _SCRIPT_JOB = re.compile(r'\bsession_id"?\s*+:\s*+(\d+)')
 
@@ -48,10 +49,18 @@ def find_commands(name: str, arguments: object) -> list[str]:
     if not is_shell_tool(name):
         return []
     if name == _SCRIPT_TOOL and isinstance(arguments, str):
-        commands = [_read_string(literal) for literal in _SCRIPT_COMMAND.findall(arguments)]
+        commands = _read_script_commands(arguments)
     else:
         commands = _read_commands(arguments)
     return [command.strip() for command in commands[:_MAX_COMMANDS] if command.strip()]
+
+
+def _read_script_commands(script: str) -> list[str]:
+    """List a script's commands. A patch alone counts as one, so that only another patch makes up for its failure."""
+    commands = [_read_string(literal) for literal in _SCRIPT_COMMAND.findall(script)]
+    if not commands and "tools.apply_patch(" in script:
+        return [SCRIPT_PATCH]
+    return commands
 
 
 def _read_commands(arguments: object) -> list[str]:

@@ -194,6 +194,24 @@ def test_each_command_of_a_script_fails_and_recovers_by_itself():
     assert step_label(story.run().steps[1]) == "exec: rg; mypy; pytest; ls"
 
 
+def test_only_another_patch_recovers_the_failed_patch_of_a_script():
+    def patch(talk, text, state):
+        talk.asks(("exec", f"text(await tools.apply_patch({json.dumps(text)}))"))
+        talk.gets(f"Script {state}\nWall time 0.1 seconds\nOutput:\n")
+
+    statuses = []
+    for patches_again in (False, True):
+        story = Story()
+        talk = story.talk(tools=[{"type": "custom", "custom": {"name": "exec"}}])
+        patch(talk, "*** Update File: calk.py", "failed")
+        run_script(talk, ls=0)
+        if patches_again:
+            patch(talk, "*** Update File: calc.py", "completed")
+        talk.says()
+        statuses.append(story.run().status)
+    assert statuses == ["degraded", "recovered"]
+
+
 def test_a_loop_is_seen_through_changing_timings():
     tries = [("pytest", ended(1, f"1 failed in 0.{n}s", seconds=n)) for n in range(3)]
     assert after(*tries, ("ls", ended(0))).found()[-1] == ("repeated_error", False)
