@@ -5,6 +5,7 @@ change the folder of the recording, or address an agent that does not exist. The
 stay as they are.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,15 +19,26 @@ from playhead.wire.values import Json, as_dict
 _ARGUMENT_FIELDS = frozenset({"input", "arguments", "action"})
 _FRAGMENT_FIELD = "partial_json"
 _PLAIN_NAME = re.compile(r"[\w./@+=:,-]+")
+_SHELL_CHARACTER = re.compile(r"[ '\"()&;$]")
 _MAX_DEPTH = 100
 
 
 def compile_names(names: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern for these names where they stand alone: `/app` is in `/app/a.py`, but not in `/apple`."""
-    longest_first = [re.escape(name) for name in sorted(names, key=len, reverse=True)]
+    spellings = {spelling for name in names for spelling in _list_spellings(name)}
+    longest_first = [re.escape(name) for name in sorted(spellings, key=len, reverse=True)]
     # Looking behind only after a name keeps the search fast. A name may follow a line break that JSON has escaped.
     choices = [rf"{name}(?:(?<![\w.-]{name})|(?<=\\[nt]{name}))" for name in longest_first]
     return re.compile(rf"(?:{'|'.join(choices)})(?![\w-]|\.\w)")
+
+
+def _list_spellings(name: str) -> set[str]:
+    """List the ways in which a call may write a name: escaped for a shell or not, and then for JSON or not."""
+    spellings = {name, _SHELL_CHARACTER.sub(r"\\\g<0>", name)}
+    for spelling in list(spellings):
+        spellings.add(json.dumps(spelling, ensure_ascii=True)[1:-1])
+        spellings.add(json.dumps(spelling, ensure_ascii=False)[1:-1])
+    return spellings
 
 
 def find_unsafe_name(body: bytes, new_names: Mapping[str, str]) -> tuple[str, str] | None:
@@ -67,7 +79,7 @@ class _CallRenamer:
 
     def __init__(self, new_names: Mapping[str, str]) -> None:
         self.has_renamed = False
-        self._new_names = new_names
+        self._new_names = {spelling: new for old, new in new_names.items() for spelling in _list_spellings(old)}
         self._old_name = compile_names(new_names)
 
     def rename_arguments(self, value: Any, is_argument: bool = False, depth: int = 0) -> None:
