@@ -54,6 +54,8 @@ class CodingAgent(Struct, frozen=True, kw_only=True):
     boilerplate: tuple[BoilerplateBlock, ...]
     flagging_tools: tuple[str, ...] = ()
     """Its shell tools that report every failure with the API's error flag."""
+    result_paths: tuple[str, ...]
+    """Where its requests hold the results of tools."""
     volatile_values: tuple[VolatileValue, ...]
 
 
@@ -79,6 +81,7 @@ CLAUDE_CODE = CodingAgent(
         *_tagged("local-command-caveat", "local-command-stdout", "local-command-stderr"),
     ),
     flagging_tools=("Bash", "PowerShell"),
+    result_paths=_CLAUDE_RESULTS,
     volatile_values=(
         VolatileValue("date", _CLAUDE_TEXTS, rf"{_IN_ENVIRONMENT}.*?\nToday's date(?: is|:) {_DATE}"),
         VolatileValue("date", _CLAUDE_TEXTS, rf"\A<system-reminder>\nToday's date is {_DATE}"),
@@ -123,6 +126,7 @@ CODEX = CodingAgent(
         *_tagged("recommended_plugins"),
         *_tagged("user_instructions", stands_alone=True),
     ),
+    result_paths=_CODEX_RESULTS,
     volatile_values=(
         VolatileValue("date", _CODEX_TEXTS, rf"{_IN_ENVIRONMENT_CONTEXT}<current_date>{_DATE}"),
         VolatileValue("time zone", _CODEX_TEXTS, rf"{_IN_ENVIRONMENT_CONTEXT}<timezone>([^<]+)"),

@@ -12,6 +12,7 @@ from typing import ClassVar, Literal, NamedTuple
 from msgspec import Struct
 
 from playhead.analysis.formatting import format_call
+from playhead.formats.pieces import split_body
 from playhead.formats.recording import Recording
 from playhead.replay.comparator import (
     ConversationPair,
@@ -27,15 +28,17 @@ from playhead.replay.comparator import (
     sum_figures,
 )
 from playhead.replay.matching.calls import RecordedCalls
-from playhead.replay.matching.ignores import Ignores
+from playhead.replay.matching.ignores import Ignores, blank_ignored
+from playhead.replay.matching.volatile import VolatileValues
 from playhead.replay.report import ChangedCall, RunFigures
 from playhead.replay.unchecked import skips_failure
 from playhead.schemas.events import EventData
-from playhead.schemas.jsontext import canonical
+from playhead.schemas.jsontext import canonical, dumps, loads_or_none
 from playhead.schemas.runs import Finding, Run, Status, Step
 from playhead.schemas.settings import Rules
 from playhead.wire.neutral import Prompt
 from playhead.wire.requests import PromptReader
+from playhead.wire.values import limit_depth
 
 DifferenceKind = Literal["prompt", "tools", "input", "calls", "deed", "text", "result", "error"]
 
@@ -141,22 +144,27 @@ class DiffInput:
         """Return the last attempt of each tool call that a turn asked for."""
         return _last_attempts(self._tool_steps[turn.id])
 
-    def prompt_of(self, turn: Step) -> Prompt:
+    def prompt_of(self, turn: Step, ignores: Ignores = ()) -> Prompt:
+        """Read a turn's request, without what `ignores` hides at its paths."""
         call = self.recording.call(turn.id)
         assert call
         assert turn.api
         exchange, body = call
+        path_rules = [rule for rule in ignores if rule.path]
+        if path_rules and (content := loads_or_none(body.join())):
+            body = split_body(dumps(blank_ignored(limit_depth(content), path_rules)))
         return self._reader.read(turn.api, exchange.request, body)
 
 
 class RunDiffer:
-    """Compares two runs when it is created."""
+    """Compares two runs when it is created. A coding agent's volatile values are ignored, as they are in a replay."""
 
     def __init__(self, a: DiffInput, b: DiffInput, ignores: Ignores, rules: Rules) -> None:
         self._a = a
         self._b = b
-        self._ignores = ignores
-        self._comparator = RunComparator(a.run.steps, ignores, rules)
+        self._volatile_values = VolatileValues(a.recording, b.recording)
+        self._ignores = [*self._volatile_values.build_ignores(), *ignores]
+        self._comparator = RunComparator(a.run.steps, self._ignores, rules)
         self.step_pairs: list[StepPair] = []
         """The steps that were compared with each other."""
         self.diff = self._compare()
@@ -214,8 +222,8 @@ class RunDiffer:
         yield from self._compare_tool_results(self._a.tool_steps_of(a), self._b.tool_steps_of(b))
 
     def _compare_requests(self, a: Step, b: Step) -> list[RunDifference]:
-        a_prompt = self._a.prompt_of(a)
-        b_prompt = self._b.prompt_of(b)
+        a_prompt = self._a.prompt_of(a, self._ignores)
+        b_prompt = self._b.prompt_of(b, self._ignores)
         candidates = []
         if _shows_setup(a_prompt) and _shows_setup(b_prompt):
             candidates.append(RunDifference("prompt", a.n, b.n, _system_text(a_prompt), _system_text(b_prompt)))
@@ -235,9 +243,11 @@ class RunDiffer:
                 continue
             b_steps.remove(b)
             self.step_pairs.append(StepPair(a, b))
-            if not self._comparator.texts_match(_result_text(a), _result_text(b)):
+            a_text = self._volatile_values.blank_result(_result_text(a))
+            b_text = self._volatile_values.blank_result(_result_text(b))
+            if not self._comparator.texts_match(a_text, b_text):
                 subject = format_call(a.tool.name, a.tool.arguments)
-                yield RunDifference("result", a.n, b.n, _result_text(a), _result_text(b), subject)
+                yield RunDifference("result", a.n, b.n, a_text, b_text, subject)
 
     def _is_same_tool_call(self, a: Step, b: Step) -> bool:
         assert a.tool

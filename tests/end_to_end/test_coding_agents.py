@@ -85,6 +85,7 @@ def test_a_task_with_a_sub_agent_replays_on_another_day_in_another_folder(record
     own_values = {"Claude Code": {"git status", "agentId", "duration_ms"}, "Codex": {"create_time", "message ids"}}
     assert {"date", "folder", *own_values[agent]} <= set(ignored)
     assert f"ignored {agent}'s date" in done.stderr
+    workspace.cli("diff", recorded.tape, tmp_path / "again.jsonl", "--exit-code")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ wherever it occurs, and the recorded tool calls that use it must get the name th
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from playhead.analysis.coding_agents import CodingAgent, VolatileValue, recognize_coding_agent
@@ -30,14 +31,15 @@ class _AgentRule(NamedTuple):
 
 
 class VolatileValues:
-    """The volatile values of the coding agents that made a recording. For any other recording, there are none."""
+    """The volatile values of the coding agents that made some recordings. Other recordings have none."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, *recordings: Recording) -> None:
         self.labels: dict[str, list[str]] = {}
-        """What the recording has of them, by agent."""
+        """What the recordings have of them, by agent."""
         self._rules: dict[str, list[_AgentRule]] = {}
         self._names: set[str] = set()
-        for exchange, body in recording.calls():
+        self._result_paths: set[JsonPath] = set()
+        for exchange, body in chain.from_iterable(recording.calls() for recording in recordings):
             agent = recognize_coding_agent(exchange.request.headers)
             if agent and detect_api(exchange.request):
                 self._read_recorded(agent, with_request_body(exchange, body.join()).request)
@@ -45,6 +47,7 @@ class VolatileValues:
     def _read_recorded(self, agent: CodingAgent, request: Request) -> None:
         if agent.name not in self._rules:
             self._rules[agent.name] = _compile_rules(agent)
+            self._result_paths.update(map(JsonPath.parse, agent.result_paths))
         content = normal_form(request).content
         listed = self.labels.get(agent.name, [])
         unlisted_rules = [each for each in self._rules[agent.name] if each.value.label not in listed]
@@ -59,6 +62,13 @@ class VolatileValues:
         if self._names:
             ignores.append(IgnoreRule(compile_names(self._names)))
         return ignores
+
+    def blank_result(self, text: str) -> str:
+        """Hide these values in a tool's result that has been taken out of its request."""
+        for _, rule in chain.from_iterable(self._rules.values()):
+            if rule.path in self._result_paths:
+                text = rule.blank_text(text)
+        return text
 
     def learn_names(self, request: Request) -> set[str]:
         """Take note of the names in a request of the replay, and return those that are new."""

@@ -1,14 +1,18 @@
 """What a coding agent's requests may change and still match, and the names in its recorded tool calls."""
 
 import json
+import shlex
 
 import pytest
 from msgspec.structs import replace
 
+from playhead.replay.diff import DiffInput, RunDiffer
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.renaming import rename_in_calls
+from playhead.replay.recordings import read_ended_run
 from playhead.schemas.exchange import Request
+from playhead.schemas.settings import Config, Rules
 from playhead.wire.streams import iter_json_events
 from support.builders import exchange, recording_of
 from support.http import as_bytes
@@ -85,10 +89,31 @@ def test_codexs_header_may_change_but_not_the_exit_code_or_the_output():
     assert match(*running).new_names == {"4711": "90210"}
 
 
+def differences(*requests):
+    """Return the kinds of the differences between two runs of one call each."""
+    recordings = [recording_of(replace(exchange({}, message(EDIT)), request=request)) for request in requests]
+    a, b = (DiffInput(read_ended_run(recording, Config()), recording) for recording in recordings)
+    return [found.what for found in RunDiffer(a, b, [], Rules()).diff.partings]
+
+
+def test_a_diff_ignores_the_same_values_and_no_others():
+    assert differences(claude(), claude("/new", date="2027-02-02")) == []
+    assert differences(claude(), claude("/new", rules="Be kind.")) == ["input"]
+    assert differences(claude(client="mine/1"), claude(client="mine/1", date="2027-02-02")) == ["prompt"]
+
+
 def test_a_name_is_replaced_in_a_calls_arguments_and_not_in_signed_thinking():
     thinking = {"type": "thinking", "thinking": "Edit /srv/calc/a.py", "signature": "s"}
     renamed = json.loads(rename_in_calls(as_bytes(message(thinking, EDIT)), {"/srv/calc": "/new"}))
     assert renamed["content"] == [thinking, EDIT | {"input": {"file_path": "/new/a.py"}}]
+
+
+@pytest.mark.parametrize("written", ["'/my café/a.py'", r"/my\ café/a.py"])
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_a_call_gets_the_new_folder_however_it_escapes_the_old_one(written, ensure_ascii):
+    call = {"type": "function_call", "arguments": json.dumps({"cmd": f"rm {written}"}, ensure_ascii=ensure_ascii)}
+    renamed = json.loads(rename_in_calls(as_bytes({"output": [call]}), {"/my café": "/new"}))
+    assert shlex.split(json.loads(renamed["output"][0]["arguments"])["cmd"]) == ["rm", "/new/a.py"]
 
 
 def test_a_name_is_replaced_across_the_fragments_of_a_stream():
