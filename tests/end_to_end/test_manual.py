@@ -2,7 +2,7 @@
 
 The README and the tutorial start with a copy of examples/tutorial. Every other page starts with the agent as the
 tutorial fixes it, its `trip.jsonl`, and three stored runs, of which the last is the tutorial's crash. Every address in
-an example is replaced by a server on loopback.
+an example is replaced by a server on loopback. The guide to coding agents gets the real clients, and a project.
 
 - `sh`: each command must exit with 0, or with the N of a comment `# exits with N`. `playhead serve` stays up.
 - `console`: the same for each line that starts with `$`, and its output must be the lines below it. Ids, times and
@@ -30,6 +30,7 @@ import pytest
 
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS
 from support.clickhouse_server import store_url
+from support.coding_agents import CodingModel, create_project, quiet_environment, skip_without_bubblewrap
 from support.http import JSON, PATIENCE, Upstream
 from support.manual import ROOT, WRITTEN_PAGES, Block, Example, read_blocks, write_examples
 from support.npm_clients import NPM_OFFLINE
@@ -94,6 +95,7 @@ class Reader(Workspace):
     def __init__(self, folder, provider):
         super().__init__(folder)
         self.provider_url = provider.url
+        self.current_folder = folder
         self.served = None
         self.store_url = None
         self.real_examples = []  # a list for each `console` block
@@ -140,7 +142,9 @@ class Reader(Workspace):
         assert not re.search(r"playhead (serve|demo)\b", line), "only a plain `playhead serve` can be kept up"
         command = self._on_loopback(line)
         command = command.replace("playhead doctor", "playhead doctor --port 0 --dashboard-port 0")  # 7410 may be taken
-        script = f'{command}\ncode=$?; env -0 > "$HOME/exported"; exit $code'
+        script = (
+            f'cd {shlex.quote(str(self.current_folder))}\n{command}\ncode=$?; env -0 > "$HOME/exported"; exit $code'
+        )
         log = self.folder / "output.log"
         with log.open("ab") as file:
             file.truncate(0)
@@ -152,6 +156,15 @@ class Reader(Workspace):
         variables = (self.folder / "exported").read_text().split("\0")
         self.env = dict(variable.split("=", 1) for variable in variables if variable)
         return output
+
+    def enter_coding_project(self, npm_clients):
+        """Move to a repository whose test fails, with Claude Code and Codex on PATH."""
+        skip_without_bubblewrap()
+        self.current_folder = create_project(self.folder / "calc")
+        model = self.enter_context(Upstream(CodingModel(self.current_folder)))
+        self.env |= quiet_environment(self.folder, self.nowhere)
+        self.env |= {"ANTHROPIC_BASE_URL": model.url, "OPENAI_BASE_URL": f"{model.url}/v1"}
+        self.env["PATH"] = f"{npm_clients.claude.parent}:{self.env['PATH']}"
 
     def stop_serve(self):
         if self.served:
@@ -259,6 +272,8 @@ def test_the_examples_run_and_print_what_the_page_shows(request, reader, project
         modules = request.getfixturevalue("npm_clients").link_into(reader.folder)
         (modules / "playhead").symlink_to(ROOT / "typescript")
         reader.env |= NPM_OFFLINE
+    if page.stem == "coding-agents":
+        reader.enter_coding_project(request.getfixturevalue("npm_clients"))
     for block in read_blocks(page):
         reader.follow(block)
     reader.stop_serve()

@@ -8,16 +8,17 @@ import sys
 
 import pytest
 
-from support.coding_agents import BROKEN, TASK, CodingModel, create_project, quiet_environment
+from support.coding_agents import (
+    BROKEN,
+    BWRAP,
+    TASK,
+    CodingModel,
+    create_project,
+    quiet_environment,
+    skip_without_bubblewrap,
+)
+from support.http import PATIENCE
 from support.provider import in_turns, says
-
-BWRAP = shutil.which("bwrap")
-
-
-def has_bubblewrap():
-    trial = [BWRAP, "--dev-bind", "/", "/", "true"]
-    return bool(BWRAP) and subprocess.run(trial, capture_output=True, check=False).returncode == 0
-
 
 pytestmark = pytest.mark.slow
 
@@ -86,8 +87,7 @@ class Project:
 
 @pytest.fixture(autouse=True)
 def needs_bubblewrap():
-    if not os.environ.get("PLAYHEAD_TEST_BWRAP") and not has_bubblewrap():
-        pytest.skip("bubblewrap is not installed, or may not create a namespace")
+    skip_without_bubblewrap()
 
 
 @pytest.fixture
@@ -106,6 +106,15 @@ def test_a_replay_changes_only_its_layer_and_lists_the_changes(project, has_over
     assert f"discarded the changes to 4 files in {project.folder}\n          modified calc.py\n" in output
     assert "It does not protect temporary folders" in output
     assert json.loads(report.read_text())["sandbox"]["changed_files"] == CHANGES
+    assert project.files() == FILES
+
+
+def test_python_replays_in_the_sandbox(project):
+    script = (
+        f"import playhead; print(playhead.read_tape({str(project.tape)!r}).replay({COMMAND!r}, sandbox=True).verdict)"
+    )
+    process = project.workspace.spawn([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+    assert process.communicate(timeout=3 * PATIENCE)[0] == "same\n"
     assert project.files() == FILES
 
 

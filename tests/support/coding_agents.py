@@ -1,8 +1,12 @@
 """A small project for the real Claude Code and Codex, and a scripted model that has them repair it."""
 
 import json
+import os
 import secrets
+import shutil
 import subprocess
+
+import pytest
 
 from support.http import JSON, SSE
 from support.processes import KEY
@@ -13,6 +17,7 @@ SUBTASK = "Review the change to calc.py"
 ANSWER = "The test passes now."
 BROKEN = "def add(a, b):\n    return a - b\n"
 FIXED = "def add(a, b):\n    return a + b\n"
+BWRAP = shutil.which("bwrap")
 
 _TEST = "sh test.sh"
 _PATCH = "*** Begin Patch\n*** Update File: %s\n@@\n-    return a - b\n+    return a + b\n*** End Patch"
@@ -53,6 +58,15 @@ def quiet_environment(home, nowhere):
         "HTTP_PROXY": nowhere,
         "NO_PROXY": "127.0.0.1",
     }
+
+
+def skip_without_bubblewrap():
+    """Skips the test if there can be no sandbox, unless PLAYHEAD_TEST_BWRAP demands one."""
+    if os.environ.get("PLAYHEAD_TEST_BWRAP"):
+        return
+    trial = [BWRAP, "--dev-bind", "/", "/", "true"]
+    if not BWRAP or subprocess.run(trial, capture_output=True, check=False).returncode != 0:
+        pytest.skip("bubblewrap is not installed, or may not create a namespace")
 
 
 class CodingModel:
