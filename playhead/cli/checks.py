@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from playhead.analysis.formatting import format_count
 from playhead.cli.options import ListenFlags, SettingsFlags
+from playhead.cli.server import ListenOptions
 from playhead.config.home import Home
 from playhead.config.load import config_files
 from playhead.config.validate import route_warnings
@@ -88,7 +89,7 @@ def run_checks(listen_flags: ListenFlags, settings: SettingsFlags, offline: bool
     if serve_port:
         yield _describe_running_serve(home, serve_port)
     else:
-        yield from _catch_errors("ports", check_ports(listen_flags))
+        yield from _catch_errors("ports", check_ports(listen_flags, has_sign_on=bool(config and config.sign_on)))
 
     if config is not None:  # without the settings, these would check the wrong things
         yield from _catch_errors("home", check_home(home, config))
@@ -151,10 +152,10 @@ def _describe_running_serve(home: Home, port: int) -> Check:
     return Check("ports", "ok", message)
 
 
-def check_ports(flags: ListenFlags) -> Iterator[Check]:
+def check_ports(flags: ListenFlags, has_sign_on: bool) -> Iterator[Check]:
     """Check that `serve` would accept these flags, and could listen on both ports."""
     try:
-        flags.access()
+        ListenOptions.from_flags(flags, has_sign_on)
     except PlayheadError as error:
         yield Check("ports", "problem", " ".join(str(error).split()))
         return

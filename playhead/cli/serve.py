@@ -28,7 +28,8 @@ def serve(listen: ListenFlags, settings: SettingsFlags) -> None:
     def print_banner(addresses: "Addresses") -> None:
         print_result(_format_banner(addresses, str(home.path)))
 
-    serve_until_stopped(home, reloader, ListenOptions.from_flags(listen), print_banner)
+    options = ListenOptions.from_flags(listen, has_sign_on=reloader.config.sign_on is not None)
+    serve_until_stopped(home, reloader, options, print_banner)
 
 
 def _format_banner(addresses: "Addresses", data_folder: str) -> str:

@@ -8,6 +8,7 @@ import functools
 import gc
 import logging
 import os
+import secrets
 import signal
 import socket
 import threading
@@ -24,7 +25,7 @@ from playhead.dashboard.launch import ProxyStatus, RecorderProcess, StartupMessa
 from playhead.formats.files import MAX_TEXT_FILE_BYTES
 from playhead.journal.folder import try_lock
 from playhead.journal.writer import JournalWriter
-from playhead.proxy.access import MAKE_A_TOKEN, Access, is_loopback
+from playhead.proxy.access import MAKE_A_TOKEN, Access, is_loopback, read_token
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.keys import KeyRing
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_url, raise_file_limit
@@ -52,10 +53,18 @@ class ListenOptions(NamedTuple):
     port: int
     dashboard_port: int
     access: Access
+    is_token_generated: bool = False
 
     @classmethod
-    def from_flags(cls, flags: ListenFlags) -> Self:
-        return cls(flags.host, flags.port, flags.dashboard_port, flags.access())
+    def from_flags(cls, flags: ListenFlags, has_sign_on: bool = False) -> Self:
+        """Build the options. Raises `PlayheadError` if they would let strangers in."""
+        if has_sign_on and flags.no_auth:
+            raise PlayheadError("--no-auth was given, and the settings have [sign_on]. Drop one of them.")
+        if not has_sign_on or read_token(os.environ):
+            return cls(flags.host, flags.port, flags.dashboard_port, flags.access())
+        # With a token that nobody knows, both ports take only keys and sign-on.
+        access = Access.for_server({"PLAYHEAD_TOKEN": secrets.token_hex(24)}, flags.host, False, flags.allow_host or ())
+        return cls(flags.host, flags.port, flags.dashboard_port, access, is_token_generated=True)
 
 
 class Addresses(NamedTuple):
@@ -184,7 +193,9 @@ def _access_notes(options: ListenOptions, is_on_all_addresses: bool) -> list[str
     notes = []
     if is_on_all_addresses:
         notes.append("It listens on all addresses. From elsewhere, put this machine's name in those URLs.")
-    if token:
+    if options.is_token_generated:
+        notes.append("The dashboard needs single sign-on or a key. Calls need a key from `playhead keys create`.")
+    elif token:
         notes.append("Calls need PLAYHEAD_TOKEN in the header x-playhead-token, and the dashboard asks for it.")
     if is_loopback(options.host):
         return notes

@@ -10,6 +10,7 @@ message quotes a value that could be a key which the user put in the wrong place
 import difflib
 import fnmatch
 import re
+import types
 import typing
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -42,6 +43,7 @@ _Keys = tuple[str | int, ...]
 
 def check_shape(value: Any, expected: Any, path: Path, keys: _Keys = ()) -> None:
     """Raise `PlayheadError` unless the value fits the type `expected`. `keys` lead to the value in the file."""
+    expected = _without_none(expected)
     container = typing.get_origin(expected)
     item_types = typing.get_args(expected)
     if container is tuple and _is_struct(item_types[0]):
@@ -82,6 +84,14 @@ def suggest_name(name: str, known: Collection[str], what: str = "keys here") -> 
     if known:
         return f"The {what} are {', '.join(known)}."
     return f"There are no {what}."
+
+
+def _without_none(expected: Any) -> Any:
+    """Return the struct of an optional table. TOML has no null, so a table that is there must fit it."""
+    match typing.get_args(expected):
+        case (struct, types.NoneType) if _is_struct(struct):
+            return struct
+    return expected
 
 
 def _is_struct(expected: Any) -> bool:
@@ -207,6 +217,8 @@ def _find_problems(config: Config) -> Iterator[str]:
     for route in config.routes:
         for problem in _route_problems(route, config):
             yield f"the route '{route.name}' {problem}"
+    if config.sign_on:
+        yield from config.sign_on.find_problems()
     for name, tool in config.tools.items():
         if problem := pattern_problem(tool.error_pattern):
             yield f"{format_key_path('tools', name, 'error_pattern')} {problem}. Correct it."

@@ -9,12 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from playhead.dashboard.auth import AuthMiddleware, build_login_router
-from playhead.dashboard.logins import Logouts
+from playhead.dashboard.identity import Authenticator
+from playhead.dashboard.permissions import find_caller
 from playhead.dashboard.routes import docs, operations
 from playhead.dashboard.routing import error_response, is_for_programs
 from playhead.dashboard.services import Services
-from playhead.dashboard.templating import render_page
-from playhead.proxy.access import TokenChecker
+from playhead.dashboard.templating import render_page, render_refusal
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.store.database import StoreError
 
@@ -23,26 +24,28 @@ def build_app(services: Services, store_secret: str) -> ASGIApp:
     """Build the app. `store_secret` is what Playhead's own commands send to query the store through it."""
     app = FastAPI(openapi_url=None)
     app.state.services = services
-    tokens = TokenChecker(services.access)
-    logouts = Logouts(services.recorder)
+    authenticator = Authenticator(services.access, services.recorder)
     operations.register_metrics(services)
 
     for registry in docs.REGISTRIES:
         app.include_router(registry.router)
-    app.include_router(build_login_router(services.access, tokens, logouts))
+    app.include_router(build_login_router(authenticator))
     app.include_router(docs.routes.router)
     app.include_router(operations.build_store_router(services.recorder, store_secret))
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
 
     for error_class in (PlayheadError, HTTPException, RequestValidationError):
         app.add_exception_handler(error_class, _handle_error)
-    return AuthMiddleware(app, services.access, tokens, logouts)
+    return AuthMiddleware(app, authenticator)
 
 
 def _handle_error(request: Request, error: Exception) -> Response:
     status, message = _describe_error(error)
     if is_for_programs(request.url.path):
         return error_response(status, message)
+    caller = find_caller(request)
+    if caller is None or not caller.may(Permission.READ):  # The usual page has warnings about the server.
+        return render_refusal(status, message)
     return render_page(request, "error.html", status=status, code=status, message=message)
 
 

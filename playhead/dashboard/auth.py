@@ -1,52 +1,48 @@
-"""Decides who may use the dashboard. No other module of the dashboard checks access.
+"""Refuses the requests of strangers and of other sites, and logs people in and out.
 
 Every request passes these checks, in this order:
 
 1. Its `Host` must be one of this server's names. This prevents DNS rebinding.
 2. It must not come from a page of another origin, as told by `Sec-Fetch-Site` or `Origin`, unless the user followed a
    link. This prevents cross-site request forgery.
-3. If the server has a token, the request needs that token or a login cookie. A request that changes something and has
-   only the cookie must also have `Sec-Fetch-Site` or `Origin`. Without a token, the request must come from the OS user
-   who started the server, unless the server was started with --no-auth.
+3. `Authenticator` must find out who sent it. A request that changes something and has only a cookie, Playhead's or the
+   reverse proxy's, must also have `Sec-Fetch-Site` or `Origin`.
+
+The route then checks the caller's role, in `permissions.py`.
 
 A login is an `HttpOnly`, `SameSite=Lax` cookie that is signed with the token, and is `Secure` over https. It lasts
-seven days on every instance that has the same token. Logging out ends that login for every copy of its cookie, and a
-new token ends all logins.
+seven days on every instance that has the same token. Logging out ends that login for every copy of its cookie,
+revoking a key ends its logins, and a new token ends all logins.
 """
 
 import enum
+import importlib.metadata
 import logging
 import re
 import secrets
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from playhead.dashboard.logins import LOGIN_LIFETIME, Logouts, new_login, read_login_id
-from playhead.dashboard.permissions import set_caller
+from playhead.dashboard.identity import PROJECT_COOKIE, SESSION_COOKIE, Authenticator
+from playhead.dashboard.logins import LOGIN_LIFETIME, new_login
+from playhead.dashboard.permissions import PermissionCheck, find_identity, set_identity
 from playhead.dashboard.routing import FormFields, error_response, is_for_programs
-from playhead.dashboard.templating import render_login
+from playhead.dashboard.templating import render_login, render_refusal
 from playhead.proxy.access import (
     CROSS_SITE_MESSAGE,
-    HOW_TO_SHARE,
-    TOO_MANY_GUESSES,
-    Access,
-    TokenChecker,
     TooManyGuessesError,
     host_name,
     origin_host,
 )
-from playhead.proxy.asgi import PEER
-from playhead.schemas.callers import OWNER
+from playhead.schemas.callers import Permission
 from playhead.schemas.exchange import now
+from playhead.schemas.keys import KEY_PREFIX
 from playhead.store.owner import ROUTES, SECRET_HEADER
 
 log = logging.getLogger(__name__)
-
-SESSION_COOKIE = "playhead_session"
 
 # After a login, the browser may go to any path on this server other than /login and /logout. A browser would read
 # a path that starts with // or /\ as another site.
@@ -64,8 +60,7 @@ _SECURITY_HEADERS = {
     "referrer-policy": "same-origin",
 }
 
-_ANOTHER_USER = f"this Playhead shows its runs only to the user who started it. {HOW_TO_SHARE}"
-_NO_TOKEN = "this needs a login, or the header `authorization: Bearer TOKEN` with the value of PLAYHEAD_TOKEN."
+_NO_TOKEN = "this needs a login, or the header `authorization: Bearer TOKEN` with a key or the value of PLAYHEAD_TOKEN."
 
 
 class _Sender(enum.Enum):
@@ -79,11 +74,11 @@ class _Sender(enum.Enum):
 class AuthMiddleware:
     """Refuses the requests that may not reach the app, and adds security headers to every response."""
 
-    def __init__(self, app: ASGIApp, access: Access, tokens: TokenChecker, logouts: Logouts) -> None:
-        self._app = app
-        self._access = access
-        self._tokens = tokens
-        self._logouts = logouts
+    def __init__(self, app: ASGIApp, authenticator: Authenticator) -> None:
+        self.app = app
+        self._authenticator = authenticator
+        self._access = authenticator.access
+        self._version = importlib.metadata.version("playhead")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -92,13 +87,15 @@ class AuthMiddleware:
             await send(message)
 
         refusal = await self._check(Request(scope))
-        handler = refusal or self._app
+        handler = refusal or self.app
         await handler(scope, receive, send_with_headers)
 
     def _add_headers(self, headers: MutableHeaders, path: str) -> None:
         headers.update(_SECURITY_HEADERS)
         is_private = self._access.token and not path.startswith("/static/")
         headers.setdefault("cache-control", "no-store" if is_private else "no-cache")
+        if path.startswith("/api/commands"):  # The command line sends its token only to a server that has this header.
+            headers["x-playhead-version"] = self._version
 
     async def _check(self, request: Request) -> Response | None:
         """Return the response that refuses a request, or None if it may pass."""
@@ -108,39 +105,20 @@ class AuthMiddleware:
         if sender is _Sender.OTHER_SITE and not _is_followed_link(request):
             return error_response(403, CROSS_SITE_MESSAGE)
 
-        path = request.scope["path"]
-        if _is_public(path):
+        if is_public(request.scope["path"]):
             return None
-        set_caller(request, OWNER)
-        if self._access.token:
-            return await self._check_token_or_login(request, self._access.token, sender)
-        # Prometheus runs as another OS user, and the metrics hold no prompts.
-        if self._access.is_open or path == "/metrics":
-            return None
-        if await request.scope[PEER].is_owner():
-            return None
-        return error_response(403, _ANOTHER_USER)
-
-    async def _check_token_or_login(self, request: Request, token: str, sender: _Sender) -> Response | None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
         try:
-            if scheme.lower() == "bearer" and await self._tokens.accepts(given.encode("latin-1"), request.scope):
-                return None
-        except TooManyGuessesError:
-            return error_response(429, TOO_MANY_GUESSES)
+            identity = await self._authenticator.identify(request)
+        except HTTPException as error:
+            return _refuse(request, error.status_code, error.detail)
+        if identity is None:
+            return _refuse(request, 401, _NO_TOKEN)
 
-        login_id = _read_login_id(request, token)
-        if login_id and not await run_in_threadpool(self._logouts.has, login_id):
-            # A browser attaches the cookie by itself, so the cookie does not show that the user wanted a change.
-            if _is_read_only(request) or sender is _Sender.OWN_PAGE:
-                return None
+        # A browser attaches a cookie by itself, so the cookie does not show that the user wanted a change.
+        if identity.is_from_cookie and not _is_read_only(request) and sender is not _Sender.OWN_PAGE:
             return error_response(403, CROSS_SITE_MESSAGE)
-
-        if is_for_programs(request.scope["path"]):
-            response = error_response(401, _NO_TOKEN)
-            response.headers["www-authenticate"] = "Bearer"
-            return response
-        return render_login(401, destination=_path_and_query(request))
+        set_identity(request, identity)
+        return None
 
     def _identify_sender(self, headers: Headers) -> _Sender:
         # No page can set this header, but browsers send it only to https and loopback addresses.
@@ -159,7 +137,19 @@ class AuthMiddleware:
         return _Sender.OTHER_SITE
 
 
-def _is_public(path: str) -> bool:
+def _refuse(request: Request, status: int, message: str) -> Response:
+    """Return an error for a program, or for a person a page that reveals nothing about the server."""
+    if is_for_programs(request.scope["path"]):
+        response = error_response(status, message)
+        if status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        return response
+    if status == 401:
+        return render_login(401, destination=_path_and_query(request))
+    return render_refusal(status, message)
+
+
+def is_public(path: str) -> bool:
     """Return whether a path needs no login. The store's routes need their own secret instead."""
     return path in ("/healthz", "/login") or path.startswith(("/static/", ROUTES))
 
@@ -189,17 +179,15 @@ def has_store_secret(request: Request, secret: str) -> bool:
     return secrets.compare_digest(request.headers.get(SECRET_HEADER, "").encode(), secret.encode())
 
 
-def _read_login_id(request: Request, token: str) -> str | None:
-    return read_login_id(request.cookies.get(SESSION_COOKIE, ""), token, now())
-
-
-def build_login_router(access: Access, tokens: TokenChecker, logouts: Logouts) -> APIRouter:
-    """Build the routes for logging in and out."""
+def build_login_router(authenticator: Authenticator) -> APIRouter:
+    """Build the routes for logging in and out, and for switching between projects."""
     router = APIRouter(include_in_schema=False)
+    token = authenticator.access.token
+    may_read = [Depends(PermissionCheck(Permission.READ))]
 
     @router.get("/login")
     async def login_page() -> Response:
-        if access.token:
+        if token:
             return render_login(200, destination="/")
         return RedirectResponse("/", 303)
 
@@ -209,31 +197,62 @@ def build_login_router(access: Access, tokens: TokenChecker, logouts: Logouts) -
         if not _SAFE_DESTINATION.fullmatch(destination):
             destination = "/"
         try:
-            is_correct = await tokens.accepts(form.get("token", "").encode(), request.scope)
-        except TooManyGuessesError:
-            return render_login(429, destination, "Too many wrong tokens. Wait a few seconds, and try again.")
-        if not is_correct:
-            log.warning("a login from %s had a wrong token", request.client.host if request.client else "somewhere")
-            return render_login(401, destination, "That is not this server's token.")
+            key_id = await _check_secret(authenticator, request, form.get("token", "").strip())
+        except HTTPException as error:
+            return render_login(error.status_code, destination, error.detail)
 
         response = RedirectResponse(destination, 303)
-        if access.token:
-            response.set_cookie(
-                SESSION_COOKIE,
-                new_login(access.token, now()),
-                max_age=int(LOGIN_LIFETIME.total_seconds()),
-                secure=request.headers.get("origin", "").startswith("https:"),
-                httponly=True,
-                samesite="lax",
-            )
+        if token:
+            _set_cookie(request, response, SESSION_COOKIE, new_login(token, now(), key_id))
         return response
 
-    @router.post("/logout")
+    @router.post("/logout", dependencies=may_read)
     def log_out(request: Request) -> Response:
-        if access.token and (login_id := _read_login_id(request, access.token)):
-            logouts.add(login_id)
+        if login := authenticator.read_login(request):
+            authenticator.logouts.add(login.id)
         response = RedirectResponse("/login", 303)
         response.delete_cookie(SESSION_COOKIE)
         return response
 
+    @router.post("/project", dependencies=may_read)
+    async def switch_project(request: Request, form: FormFields) -> Response:
+        identity = find_identity(request)
+        project = form.get("project") or None
+        if not identity or all(choice.project != project for choice in identity.choices):
+            raise HTTPException(403, "none of your groups has a role in that project. Choose one from the menu.")
+        response = RedirectResponse("/", 303)
+        _set_cookie(request, response, PROJECT_COOKIE, project or "")
+        return response
+
     return router
+
+
+async def _check_secret(authenticator: Authenticator, request: Request, secret: str) -> str | None:
+    """Check what was typed into the login form. Returns the key's id, or None for the token."""
+    if secret.startswith(KEY_PREFIX):
+        key = authenticator.find_key(secret)
+        if key is None:
+            raise HTTPException(401, "That key is unknown, or has been revoked. Ask an admin for a new one.")
+        if not key.caller.may(Permission.READ):
+            raise HTTPException(403, "That key can only send calls. Log in with a key whose role is view or admin.")
+        return key.id
+
+    try:
+        is_correct = await authenticator.tokens.accepts(secret.encode(), request.scope)
+    except TooManyGuessesError:
+        raise HTTPException(429, "Too many wrong tokens. Wait a few seconds, and try again.") from None
+    if not is_correct:
+        log.warning("a login from %s had a wrong token", request.client.host if request.client else "somewhere")
+        raise HTTPException(401, "That is not this server's token, or one of its keys.")
+    return None
+
+
+def _set_cookie(request: Request, response: Response, name: str, value: str) -> None:
+    response.set_cookie(
+        name,
+        value,
+        max_age=int(LOGIN_LIFETIME.total_seconds()),
+        secure=request.headers.get("origin", "").startswith("https:"),
+        httponly=True,
+        samesite="lax",
+    )

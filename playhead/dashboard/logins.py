@@ -9,6 +9,7 @@ import hmac
 import re
 import secrets
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from playhead.journal.entries import EventEntry
 from playhead.recorder.interventions import append_to_journal
@@ -21,24 +22,37 @@ from playhead.store.logouts import has_logout
 
 LOGIN_LIFETIME = timedelta(days=7)
 
-_COOKIE = re.compile(r"(?P<claim>(?P<expires>[0-9]{1,12})\.(?P<id>[0-9a-f]{16}))\.(?P<signature>[0-9a-f]{64})")
+_COOKIE = re.compile(
+    r"(?P<claim>(?P<expires>[0-9]{1,12})\.(?P<id>[0-9a-f]{16})(?:\.(?P<key_id>\w+))?)\.(?P<signature>[0-9a-f]{64})",
+    re.ASCII,
+)
 
 
-def new_login(token: str, time: datetime) -> str:
-    """Return the value of a login cookie: its expiry time, a random id, and a signature of both."""
+class Login(NamedTuple):
+    """What a valid login cookie says."""
+
+    id: str
+    key_id: str | None
+    """The key with which the person logged in, or None if they used the token."""
+
+
+def new_login(token: str, time: datetime, key_id: str | None = None) -> str:
+    """Return the value of a login cookie: its expiry time, a random id, its key's id, and a signature of them all."""
     expires = int((time + LOGIN_LIFETIME).timestamp())
     claim = f"{expires}.{secrets.token_hex(8)}"
+    if key_id:
+        claim += f".{key_id}"
     return f"{claim}.{_sign(claim, token)}"
 
 
-def read_login_id(cookie: str, token: str, time: datetime) -> str | None:
-    """Return the id of a cookie's login, or None if the cookie has expired or was not signed with this token."""
+def read_login(cookie: str, token: str, time: datetime) -> Login | None:
+    """Return a cookie's login, or None if the cookie has expired or was not signed with this token."""
     parts = _COOKIE.fullmatch(cookie)
     if parts is None or not hmac.compare_digest(parts["signature"], _sign(parts["claim"], token)):
         return None
     if time.timestamp() >= int(parts["expires"]):
         return None
-    return parts["id"]
+    return Login(parts["id"], parts["key_id"])
 
 
 def _sign(claim: str, token: str) -> str:

@@ -3,29 +3,60 @@
 `AuthMiddleware` finds the caller. Each route then declares the permission that it needs, through `RouteRegistry`.
 """
 
+import enum
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request
 
 from playhead.schemas.callers import PERMISSIONS, Caller, Permission
 
-_CALLER = "playhead.caller"
+_IDENTITY = "playhead.identity"
 
 
-def set_caller(request: Request, caller: Caller) -> None:
-    request.scope[_CALLER] = caller
+class Credential(enum.Enum):
+    """How a caller has shown who they are."""
+
+    NONE = enum.auto()  # the server asks for none
+    BEARER = enum.auto()
+    LOGIN = enum.auto()
+    SIGN_ON = enum.auto()
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who sent a request, and how Playhead knows."""
+
+    caller: Caller
+    credential: Credential
+    choices: tuple[Caller, ...] = ()
+    """For single sign-on, the same person in each project that they can switch to."""
+
+    @property
+    def is_from_cookie(self) -> bool:
+        """Whether a browser attaches the credential by itself. A reverse proxy knows its users by a cookie too."""
+        return self.credential in (Credential.LOGIN, Credential.SIGN_ON)
+
+
+def set_identity(request: Request, identity: Identity) -> None:
+    request.scope[_IDENTITY] = identity
+
+
+def find_identity(request: Request) -> Identity | None:
+    """Return who sent a request, or None if its path needs no login, as `/healthz` does."""
+    identity: Identity | None = request.scope.get(_IDENTITY)
+    return identity
 
 
 def find_caller(request: Request) -> Caller | None:
-    """Return who sent a request, or None if its path needs no login, as `/healthz` does."""
-    caller: Caller | None = request.scope.get(_CALLER)
-    return caller
+    """Return the caller of a request, or None if its path needs no login."""
+    identity = find_identity(request)
+    return identity.caller if identity else None
 
 
 def get_caller(request: Request) -> Caller:
-    """Return who sent a request to a path that needs a login."""
-    caller: Caller = request.scope[_CALLER]
-    return caller
+    """Return the caller of a request to a path that needs a login."""
+    identity: Identity = request.scope[_IDENTITY]
+    return identity.caller
 
 
 def check_permission(caller: Caller, permission: Permission) -> None:

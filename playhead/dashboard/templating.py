@@ -19,7 +19,7 @@ from playhead.analysis.version_measures import ENDED_STATUSES, FAILED_STATUSES
 from playhead.analysis.why.answers import is_only_a_score
 from playhead.analysis.word_diff import mark_changed_words, word_diff
 from playhead.dashboard import charts, markup
-from playhead.dashboard.permissions import find_caller
+from playhead.dashboard.permissions import find_caller, find_identity
 from playhead.dashboard.row_links import build_url, fixed_period
 from playhead.dashboard.services import Services, get_services
 from playhead.evals.experiments.advice import format_percentage, format_signed_percentage
@@ -68,6 +68,8 @@ def render_page(
     html = environment.get_template(template).render(
         values,
         who=caller,
+        identity=find_identity(request),
+        sign_on=services.recorder.config.sign_on,
         json_url=json_url,
         query=request.query_params,
         links=getattr(request.state, "links", None),  # see `FigureScope`
@@ -86,8 +88,14 @@ def render_page(
 
 def render_login(status: int, destination: str, problem: str | None = None) -> Response:
     """Render the login page, which reveals nothing about the server. `destination` is where a login leads."""
-    html = _jinja.get_template("login.html").render(destination=destination, problem=problem)
+    html = _jinja.get_template("login.html").render(destination=destination, problem=problem, refusal=None)
     return Response(replace_surrogates(html), status, {"www-authenticate": "Bearer"}, "text/html")
+
+
+def render_refusal(status: int, message: str) -> Response:
+    """Render an error for someone who may not read runs. It too reveals nothing about the server."""
+    html = _jinja.get_template("login.html").render(refusal=message)
+    return Response(replace_surrogates(html), status, media_type="text/html")
 
 
 def _format_lag(services: Services) -> str | None:

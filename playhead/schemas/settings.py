@@ -19,6 +19,7 @@ from playhead.schemas.alerts import AlertSettings
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import Api
 from playhead.schemas.webhooks import WebhookSettings
+from playhead.schemas.sign_on import SignOnSettings
 
 
 @functools.lru_cache(256)
@@ -483,6 +484,8 @@ class Config(Struct, frozen=True):
     evaluators: dict[str, EvaluatorSettings] = field(default_factory=dict)
     """The evaluators, by the name of the score that each writes. A project's evaluator replaces the home's of the same
     name."""
+    sign_on: SignOnSettings | None = None
+    """Single sign-on for the dashboard. Turning it on takes a restart, and changes to its groups apply at once."""
 
     @property
     def rules(self) -> Rules | None:

@@ -31,6 +31,7 @@ def test_a_person_logs_in_scores_a_run_and_logs_out(site, page):
     with page.expect_navigation():
         page.get_by_role("button", name="Pass").click()
     assert site.get("/api/runs/mine", {"authorization": f"Bearer {TOKEN}"}).json["passed"] is True
+    page.get_by_role("button", name="owner").click()
     page.get_by_role("button", name="Log out").click()
     page.wait_for_url("/login")
     assert page.goto("/runs/mine").status == 401

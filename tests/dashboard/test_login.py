@@ -102,10 +102,10 @@ def test_a_link_from_another_site_can_be_followed(site):
 
 def test_a_session_ends_when_it_expires_or_the_token_changes():
     cookie = logins.new_login(TOKEN, now())
-    assert logins.read_login_id(cookie, TOKEN, now() + timedelta(days=6))
-    assert not logins.read_login_id(cookie, TOKEN, now() + timedelta(days=8))
-    assert not logins.read_login_id(cookie, "another", now())
-    assert not logins.read_login_id(f"9{cookie}", TOKEN, now())
+    assert logins.read_login(cookie, TOKEN, now() + timedelta(days=6))
+    assert not logins.read_login(cookie, TOKEN, now() + timedelta(days=8))
+    assert not logins.read_login(cookie, "another", now())
+    assert not logins.read_login(f"9{cookie}", TOKEN, now())
 
 
 def test_logging_out_ends_that_login_for_a_copy_of_its_cookie_and_no_other(site):
