@@ -39,6 +39,7 @@ from playhead.evals.comparison import (
     format_spent,
 )
 from playhead.replay.report import VerdictCounts
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import parse_posted_body
 from playhead.schemas.exchange import now
@@ -76,7 +77,7 @@ def _prepare_new(services: Services, run_filter: RunFilter, body: bytes) -> Paid
     return prepare_comparison(services, run_filter, parse_posted_body(body or b"{}", CompareRequest))
 
 
-@routes.unlisted("GET", "/comparisons/new")
+@routes.unlisted("GET", "/comparisons/new", needs=Permission.MANAGE)
 def comparison_form(request: Request, services: AppServices, run_filter: RunFilterQuery) -> Response:
     # The form keeps to the runs that it showed, even if more are recorded before it is sent.
     until = run_filter.until or now().isoformat()
@@ -175,7 +176,7 @@ def _prepare_rest(services: Services, comparison_id: str, body: bytes) -> PaidWo
     return prepare_resuming(services, _get_progress(services, comparison_id), request)
 
 
-@routes.unlisted("GET", "/comparisons/{id}/resume")
+@routes.unlisted("GET", "/comparisons/{id}/resume", needs=Permission.MANAGE)
 def resume_form(request: Request, services: AppServices, id: str) -> Response:
     progress = _find_progress(services, id)
     if not progress:  # it has finished meanwhile

@@ -32,6 +32,7 @@ from playhead.replay.fork import (
 from playhead.replay.recordings import read_run_as_paid, with_recorded_rules
 from playhead.replay.report import ReplayReport, Verdict
 from playhead.replay.run import REPORT_KIND
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import parse_posted_body
 from playhead.schemas.readings import get_exchange_id
@@ -108,7 +109,7 @@ class EarlierReplay(Struct, frozen=True):
     request: ForkRequest
 
 
-@routes.page("/steps/{id}/replay", "replay.html")
+@routes.page("/steps/{id}/replay", "replay.html", needs=Permission.MANAGE)
 def replay_form(services: AppServices, id: StepId) -> ReplayForm:
     """Get the texts that a replay from a step can change, and the models that it can use."""
     point = _find_fork_point(services, id)

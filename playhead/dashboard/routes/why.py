@@ -25,6 +25,7 @@ from playhead.dashboard.why_work import (
 )
 from playhead.evals.why.criteria import choose_criteria
 from playhead.replay.fork import EditableTexts, UpstreamOption
+from playhead.schemas.callers import Permission
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import parse_posted_body
 from playhead.schemas.runs import Run
@@ -130,7 +131,7 @@ class WhyForm(Struct, frozen=True, kw_only=True):
     defaults: ProofRequest | FixRequest
 
 
-@routes.unlisted("GET", "/runs/{id:path}/why/{kind}")
+@routes.unlisted("GET", "/runs/{id:path}/why/{kind}", needs=Permission.MANAGE)
 def form_page(request: Request, services: AppServices, id: str, kind: _WorkKind) -> Response:
     failed = FailedRun(services, read_run(services.database(), id))
     point = failed.fork_point(failed.explanation)
