@@ -4,6 +4,7 @@
 |------------------------------|-----------------------------------------------------------|
 | `POST checks`                | the result of a gate                                      |
 | `POST handoffs`              | that the run needs a person                               |
+| `POST scores`                | a score for the run, such as its user's rating            |
 | `POST hooks`                 | in a replay, that a function has a hook                   |
 | `POST tools`, `POST mcp/NAME`| that a hooked function or a stdio server is to be called  |
 | `POST tools/STEP`            | how that call went                                        |
@@ -35,6 +36,7 @@ from playhead.proxy.traces import TraceReceiver
 from playhead.proxy.transports.base import PreparedCall, ResponseStream, Transport, UpstreamRequest
 from playhead.schemas import headers as own_headers
 from playhead.schemas import jsontext
+from playhead.schemas.callers import OWNER
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import (
     MAX_NAME_LENGTH,
@@ -44,8 +46,11 @@ from playhead.schemas.events import (
     HandedOff,
     HookedOutcome,
     HookRequest,
+    NewScore,
     RestoreFailure,
+    Scored,
     parse_posted_body,
+    sign_event,
 )
 from playhead.schemas.exchange import (
     HOOK,
@@ -67,15 +72,18 @@ from playhead.wire.values import as_dict, as_list, as_str
 HandoffCallback = Callable[[str, str, datetime], None]
 """Takes the run, the reason and the time of a handoff."""
 
+_PostedEvent = Checked | HandedOff | NewScore
+
 _JSON_HEADERS = (("content-type", "application/json"),)
 _RECORDED_HOOK_HEADERS = (own_headers.WITHIN, own_headers.THREAD, own_headers.HOOK_AGE)
 _EXIT_CODE = re.compile(r"[0-9]{1,10}")
 _OUTCOME_TIMEOUT_SECONDS = 3600
 _CALLER_LEFT = Fault("abandoned", "the call was cancelled, or its process ended, before it had returned")
 _NO_OUTCOME = Fault("abandoned", "no outcome was reported within an hour")
-_NO_RUN = "a handoff needs its run. Send the header x-playhead-run, or as `step` the x-playhead-step of a response."
+_HOW_TO_NAME_A_RUN = "Send the header x-playhead-run, or as `step` the x-playhead-step of a response."
 _UNKNOWN_ROUTE = (
-    f"POST /{OWN_PATH_SEGMENT}/checks takes a gate's result, …/tools a tool's call, and …/handoffs a handoff."
+    f"POST /{OWN_PATH_SEGMENT}/checks takes a gate's result, …/scores a score, …/tools a tool's call, "
+    "and …/handoffs a handoff."
 )
 
 
@@ -123,6 +131,8 @@ class AgentRoutes:
                     await self._post_event(Checked, target.labels, connection)
                 case ["POST", "handoffs"]:
                     await self._post_event(HandedOff, target.labels, connection)
+                case ["POST", "scores"]:
+                    await self._post_event(NewScore, target.labels, connection)
                 case ["POST", "hooks"] if self._is_replay:
                     await self._announce_hook(connection, settings)
                 case ["POST", "tools"]:
@@ -148,7 +158,7 @@ class AgentRoutes:
             await asyncio.sleep(0.02)
 
     async def _post_event(
-        self, event_type: type[Checked | HandedOff], labels: Labels, connection: asgi.AsgiConnection
+        self, event_type: type[_PostedEvent], labels: Labels, connection: asgi.AsgiConnection
     ) -> None:
         try:
             body = await asgi.read_body(connection.receive, MAX_POST_BYTES)
@@ -163,7 +173,7 @@ class AgentRoutes:
         else:
             await asgi.send_no_content(connection.send)
 
-    def _scrub_event(self, event: Checked | HandedOff, project: str) -> Checked | HandedOff:
+    def _scrub_event(self, event: _PostedEvent, project: str) -> Checked | HandedOff | Scored:
         # Text is scrubbed before it is shortened, so that no key is cut in two.
         scrubber = self._scrubbers.for_reported_call(project)
         step = event.step
@@ -171,15 +181,22 @@ class AgentRoutes:
             step = scrubber.scrub_text(step)[:MAX_ID_LENGTH]
         if isinstance(event, HandedOff):
             return HandedOff(_shorten_note(scrubber.scrub_text(event.reason, is_error=True)), step)
+        name = scrubber.scrub_text(event.name)[:MAX_NAME_LENGTH]
+        if isinstance(event, NewScore):
+            note = scrubber.scrub_text(event.note)[:MAX_NOTE_LENGTH]
+            return replace(event.as_scored(), name=name, note=note, step=step)
         evidence = _shorten_note(scrubber.scrub_text(event.evidence, is_error=True))
-        return Checked(scrubber.scrub_text(event.name)[:MAX_NAME_LENGTH], event.ok, evidence, step)
+        return Checked(name, event.ok, evidence, step)
 
-    def _record_event(self, event: Checked | HandedOff, labels: Labels) -> None:
+    def _record_event(self, event: Checked | HandedOff | Scored, labels: Labels) -> None:
         run = labels.run
-        if isinstance(event, HandedOff) and not run and not event.step:
-            raise PlayheadError(_NO_RUN)
+        if isinstance(event, HandedOff | Scored) and not run and not event.step:
+            raise PlayheadError(f"a {event.KIND} needs its run. {_HOW_TO_NAME_A_RUN}")
         time = now()
-        self._sink.append(EventEntry(event.as_event(run, time, new_id()), project=labels.project))
+        recorded = event.as_event(run, time, new_id())
+        if isinstance(event, Scored):
+            recorded = sign_event(recorded, labels.key or OWNER.name)
+        self._sink.append(EventEntry(recorded, project=labels.project))
         if isinstance(event, HandedOff) and run and self._on_handoff:
             self._on_handoff(run, event.reason, time)
 
