@@ -18,8 +18,8 @@ from msgspec.structs import asdict, replace
 from playhead.schemas.alerts import AlertSettings
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import Api
-from playhead.schemas.webhooks import WebhookSettings
 from playhead.schemas.sign_on import SignOnSettings
+from playhead.schemas.webhooks import WebhookSettings
 
 
 @functools.lru_cache(256)

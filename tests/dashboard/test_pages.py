@@ -155,7 +155,7 @@ def test_all_stable_routes_exist(site):
         *("POST /api/runs/{id}/scores", "POST /api/runs/{id}/stop", "POST /api/runs/{id}/resolve"),
         *("GET /api/runs/{id}/scores", "POST /api/runs/{id}/scores/remove"),
         *("GET /api/calls", "DELETE /api/runs/{id}", "GET /api/runs/{id}/tape", "GET /api/steps/{id}/sent"),
-        *("GET /api/users", "GET /api/sessions", "GET /api/evaluators"),
+        *("GET /api/users", "GET /api/sessions", "GET /api/evaluators", "GET /api/audit"),
         *("GET /api/steps/{id}", "GET /api/steps/{id}/{side}", "POST /api/steps/{id}/replay"),
         *("GET /api/versions", "GET /api/versions/{id}", "GET /api/policies", "GET /api/policies/{id}"),
     }

@@ -151,9 +151,11 @@ def test_a_proxy_on_this_machine_must_use_an_allowed_host_name(site):
 @pytest.mark.slow
 def test_the_headers_of_another_peer_count_for_nothing(site):
     sam = person(site, "support", **{"x-forwarded-for": "10.0.0.5", "x-real-ip": "10.0.0.5"})
+    file = Home(site.workspace.home).config
+    settings = file.read_text()
     try:
-        site.workspace.configure(SETTINGS.replace("127.0.0.1", "10.0.0.5"))
+        file.write_text(settings.replace('["127.0.0.1"]', '["10.0.0.5"]'))
         assert wait_for(lambda: sam.get("/api/runs").status == 401)
     finally:
-        site.workspace.configure(SETTINGS)
+        file.write_text(settings)
         wait_for(lambda: sam.get("/api/runs").status == 200)
