@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from playhead.analysis.digests import short_hash
 from playhead.schemas.events import MAX_NAME_LENGTH
-from playhead.schemas.exchange import Labels
+from playhead.schemas.exchange import Exchange, Labels
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.marks import REDACTED
 from playhead.wire.neutral import Prompt
+from playhead.wire.options import find_user_and_session, read_fields
+
+_USER_FIELDS = ("user", "safety_identifier", "metadata")
 
 
 class CallIdentity(NamedTuple):
@@ -19,6 +22,12 @@ class CallIdentity(NamedTuple):
 
 def identify(labels: Labels, prompt: Prompt) -> CallIdentity:
     return CallIdentity(_choose(labels.user, prompt.user), _choose(labels.session, prompt.session))
+
+
+def find_end_user(exchange: Exchange) -> str | None:
+    """Return the end user of a call, without parsing its messages."""
+    field, _ = find_user_and_session(read_fields(exchange.request.body, _USER_FIELDS))
+    return _choose(exchange.labels.user, field)
 
 
 def _choose(label: str | None, field: str | None) -> str | None:

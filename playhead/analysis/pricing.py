@@ -153,7 +153,9 @@ def total_call_cost(
     return cost.usd if cost else None
 
 
-def estimate_cost(prices: PriceTable, url: str, time: datetime, api: Api, model: str, usage: Usage) -> float | None:
+def estimate_cost(
+    prices: PriceTable, url: str, time: datetime, api: Api | None, model: str, usage: Usage
+) -> float | None:
     """Price a call that has not been made, in US dollars."""
     cost = _price_usage([prices], PriceKey(url, api, (model,), (), _to_minute(time)), usage, {})
     return cost.usd if cost else None

@@ -1,4 +1,4 @@
-"""Counts the tokens and the cost that a call adds towards its run's limits.
+"""Counts the tokens and the cost that a call adds towards its run's limits and towards budgets.
 
 The proxy adds these figures up. A step's own figures may be unknown, but these are estimated wherever possible, because
 otherwise a limit might never be reached.
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from playhead.analysis.pricing import call_cost, estimate_cost, has_token_counts
 from playhead.analysis.reading.responses import read_response
-from playhead.schemas.exchange import Exchange
+from playhead.schemas.exchange import Exchange, Fault, Request
 from playhead.schemas.messages import Api
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.runs import Step, Usage
@@ -22,6 +22,7 @@ from playhead.wire.providers.registry import detect_api, is_embedding
 from playhead.wire.requests import PromptReader, estimate_tokens, read_requested_model, read_requirements
 
 _ASSUMED_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
+_ASSUMED_UNREAD_INPUT = 1000  # tokens, for a request that Playhead does not parse, such as one for an image
 
 
 class Spend(NamedTuple):
@@ -46,50 +47,80 @@ def estimate_spend(exchange: Exchange, reader: PromptReader, config: Config) -> 
     api = detect_api(exchange.request)
     if not api:
         return _NOTHING
-    needs = read_requirements(reader, api, exchange.request)
-    output_tokens = 0
-    if not is_embedding(api):
-        output_tokens = needs.max_output_tokens or _ASSUMED_OUTPUT_LIMIT
-    spend = Spend(needs.input_tokens + output_tokens, None)
+    usage = estimate_usage(exchange.request, api, reader)
+    spend = Spend((usage.input_tokens or 0) + (usage.output_tokens or 0), None)
     if not config.limits.run_cost_usd:
         return spend
-    usage = Usage(needs.input_tokens, output_tokens)
-    for url, model in _possible_targets(exchange, config):
+    for url, model in possible_targets(exchange, config):
         cost = estimate_cost(config.prices, url, exchange.started_at, api, model, usage)
         spend = spend.at_least(Spend(0, cost))
     return spend
 
 
-def _possible_targets(exchange: Exchange, config: Config) -> list[tuple[str, str]]:
+def estimate_usage(request: Request, api: Api | None, reader: PromptReader) -> Usage:
+    """Estimate the tokens of a call, assuming the longest response."""
+    if not api:
+        return Usage(_ASSUMED_UNREAD_INPUT, _ASSUMED_OUTPUT_LIMIT)
+    needs = read_requirements(reader, api, request)
+    if is_embedding(api):
+        return Usage(needs.input_tokens, 0)
+    return Usage(needs.input_tokens, needs.max_output_tokens or _ASSUMED_OUTPUT_LIMIT)
+
+
+def possible_targets(exchange: Exchange, config: Config) -> list[tuple[str, str]]:
     """List the base URL and the model of each place that a call may be sent to."""
     candidates = exchange.decision.ranked_candidates if exchange.decision else ()
-    if not candidates:
-        return [(exchange.url, read_requested_model(exchange.request) or "")]
-    return [(config.upstreams[candidate.upstream].url, candidate.model) for candidate in candidates]
+    if candidates:
+        return [(config.upstreams[candidate.upstream].url, candidate.model) for candidate in candidates]
+    request = exchange.request
+    if not detect_api(request) and (billed := detect_billed_call(exchange.upstream, request)):
+        return [(exchange.url, billed.model)]
+    return [(exchange.url, read_requested_model(request) or "")]
+
+
+class BilledUsage(NamedTuple):
+    """What a provider bills for one response."""
+
+    api: Api | None
+    requested_model: str | None
+    response: ModelResponse
+    is_estimate: bool
+    """Whether the response lacked counts, which were estimated."""
+
+
+def read_billed_usage(exchange: Exchange, reader: PromptReader) -> BilledUsage | None:
+    """Read the usage of a call that has ended. Returns None if the provider does not bill its response."""
+    if not exchange.response or exchange.response.status >= 300:
+        return None
+    request = exchange.request
+    if api := detect_api(request):
+        reported = read_response(api, exchange)
+        response = _with_estimated_usage(api, exchange, reported, reader)
+        return BilledUsage(api, read_requested_model(request), response, is_estimate=response is not reported)
+    if billed := detect_billed_call(exchange.upstream, request):
+        response = parse_billed_response(request, exchange.response.body)
+        return BilledUsage(None, billed.model, response, is_estimate=False)
+    return None
 
 
 def actual_spend(exchange: Exchange, reader: PromptReader, is_priced: bool) -> Spend:
     """Count a call that has ended. Its cost is worked out only if `is_priced`."""
-    if not exchange.response or exchange.response.status >= 300:
+    billed = read_billed_usage(exchange, reader)
+    if not billed:
         return _NOTHING
-    request = exchange.request
-    api = detect_api(request)
-    if api:
-        model = read_requested_model(request)
-        response = _with_estimated_usage(api, exchange, reader)
-    elif billed := detect_billed_call(exchange.upstream, request):
-        model = billed.model
-        response = parse_billed_response(request, exchange.response.body)
-    else:
-        return _NOTHING
+    response = billed.response
     tokens = (response.usage.input_tokens or 0) + (response.usage.output_tokens or 0)
-    cost = call_cost(exchange, api, model, response, {}) if is_priced else None
+    cost = call_cost(exchange, billed.api, billed.requested_model, response, {}) if is_priced else None
     return Spend(tokens, cost.known_usd if cost else None)
 
 
-def _with_estimated_usage(api: Api, exchange: Exchange, reader: PromptReader) -> ModelResponse:
-    """Read a response, and estimate the counts that it lacks."""
-    response = read_response(api, exchange)
+def may_be_billed_unseen(fault: Fault | None) -> bool:
+    """Whether the provider has the request, and may answer it although nobody waits."""
+    return fault is not None and fault.kind in ("abandoned", "timeout", "interrupted")
+
+
+def _with_estimated_usage(api: Api, exchange: Exchange, response: ModelResponse, reader: PromptReader) -> ModelResponse:
+    """Estimate the counts that a response lacks."""
     usage = response.usage
     if usage.input_tokens is None:
         usage = replace(usage, input_tokens=read_requirements(reader, api, exchange.request).input_tokens)

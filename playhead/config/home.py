@@ -82,6 +82,11 @@ class Home:
         return self.path / "usage.sqlite"
 
     @property
+    def spending(self) -> Path:
+        """What each key, project and end user has spent of its budgets."""
+        return self.path / "spending.sqlite"
+
+    @property
     def evaluator_starts(self) -> Path:
         """When `serve` first had each evaluator. It leaves older runs alone."""
         return self.path / "evaluators.json"

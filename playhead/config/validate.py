@@ -23,6 +23,7 @@ from msgspec import inspect
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import MAX_NAME_LENGTH
+from playhead.schemas.projects import check_project_name
 from playhead.schemas.settings import (
     FINGERPRINT_LENGTH,
     Config,
@@ -214,6 +215,11 @@ def _find_problems(config: Config) -> Iterator[str]:
             yield f"{setting} takes the name of a variable, not the key. Export the key in that variable."
         for problem in _api_problems(upstream.apis):
             yield f"{format_key_path('upstreams', name, 'api')} {problem}"
+    for project in config.budgets.projects:
+        try:
+            check_project_name(project)
+        except PlayheadError as error:
+            yield f"under [budgets.projects], {error}"
     for route in config.routes:
         for problem in _route_problems(route, config):
             yield f"the route '{route.name}' {problem}"

@@ -37,6 +37,7 @@ _ERROR_CODES = {
     "unreachable": "upstream_unreachable",
     "timeout": "upstream_timeout",
     "limit": "run_limit",
+    "budget": "budget_exceeded",
     "stopped": "run_stopped",
 }
 

@@ -39,6 +39,9 @@ RunLookup = Callable[[list[str]], Mapping[str, str]]
 MAX_RUNS = 100_000
 """The number of runs whose counts are kept."""
 
+ADMISSION_POLL_SECONDS = 0.01
+"""How often a call that waits for the calls in flight looks whether it may go."""
+
 _SAVED_FIELDS = ("resumed_at", "began", "steps", "tokens", "cost", "is_halted")
 _LOOKUP_PAUSE_SECONDS = 0.5
 _LOOKUP_TIMEOUT_SECONDS = 30
@@ -138,20 +141,30 @@ class UsageFile:
             return []
 
     def _open(self) -> sqlite3.Connection:
-        self._path.touch(0o600)
-        database = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
-        # Like the journal, this survives `kill -9`, and no call waits for the disk.
         # A row that is replaced gets a new rowid, so the DELETE drops the runs that have been idle the longest.
-        database.executescript(
+        return open_counts_file(
+            self._path,
             f"""
             PRAGMA locking_mode = EXCLUSIVE;
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = OFF;
             CREATE TABLE IF NOT EXISTS usage (run BLOB PRIMARY KEY, {", ".join(_SAVED_FIELDS)});
             DELETE FROM usage WHERE rowid <= (SELECT rowid FROM usage ORDER BY rowid DESC LIMIT 1 OFFSET {MAX_RUNS});
-            """
+            """,
         )
-        return database
+
+
+def open_counts_file(path: Path, setup: str, timeout_seconds: float = 0) -> sqlite3.Connection:
+    """Open a private SQLite file, and run the script `setup`. It waits for another process for `timeout_seconds`.
+
+    Like the journal, the file survives `kill -9`, and no call waits for the disk.
+    """
+    path.touch(0o600)
+    database = sqlite3.connect(path, timeout=timeout_seconds, isolation_level=None, check_same_thread=False)
+    try:
+        database.executescript(f"PRAGMA synchronous = OFF; {setup}; PRAGMA journal_mode = WAL")
+    except sqlite3.Error:
+        database.close()
+        raise
+    return database
 
 
 def _hash_run(run: str) -> bytes:
@@ -235,7 +248,7 @@ class _WatchedSink:
             if call:
                 on_response(call.exchange)
         except Exception:
-            log.exception("could not read the response of step %s, so it counts towards no limit", entry.id)
+            log.exception("could not read the response of step %s, so it counts towards no limit or budget", entry.id)
 
 
 class _UnconfirmedRun(NamedTuple):

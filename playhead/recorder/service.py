@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from playhead.config.home import Home
 from playhead.journal.folder import DiskReserve, JournalFolder, try_lock
 from playhead.journal.reader import Backlog, oldest_unstored
+from playhead.recorder.budgets import BudgetService
 from playhead.recorder.deletion import delete_runs, expire
 from playhead.recorder.key_sync import KeySync
 from playhead.recorder.metrics import MetricsObserver
@@ -51,6 +52,7 @@ class RecorderService:
         self.backlog = Backlog(self.folder)
         self.reserve = DiskReserve(home)
         self.handoffs = HandoffObserver()
+        self.budgets = BudgetService(home, config.budgets)
         self.metrics = MetricsObserver()
         self._stop_reminder = StopReminder(home.run_commands)
         self._telemetry = Telemetry(environment)
@@ -77,9 +79,11 @@ class RecorderService:
 
     def start(self) -> None:
         self._thread.start()
+        self.budgets.start(self.database)
 
     def stop(self) -> None:
         """Store the rest of the journal and stop. Gives up if the store is down, or after a 10 s wait for peers."""
+        self.budgets.stop()
         with self._state_changed:
             self._is_stopping = True
             self._state_changed.notify_all()
@@ -94,6 +98,7 @@ class RecorderService:
     def configure(self, config: Config) -> None:
         """Apply new settings, except the store's settings, which cannot change while the service runs."""
         self.config = replace(config, store=self.config.store)
+        self.budgets.settings = config.budgets
 
     @property
     def problem(self) -> str | None:
@@ -141,6 +146,11 @@ class RecorderService:
         if self._database and not self.problem:
             return self._database
         return self.current_database()
+
+    def sync_budgets(self) -> None:
+        """Send the store this instance's latest spending, so that a reader sees the calls that have just ended."""
+        with contextlib.suppress(StoreError):  # A store that takes no writes can still be read.
+            self.budgets.sync(self.database())
 
     def delete(self, runs: list[str]) -> bool:
         """Delete runs between two batches. Returns whether they are known to be gone from the store's disk."""

@@ -24,8 +24,8 @@ HOOK = "HOOK"
 ABORT_FAULTS = ("abandoned", "interrupted")
 """The fault kinds of a call that ended because the client left or Playhead stopped. The upstream is not to blame."""
 
-HALT_FAULTS = ("limit", "stopped")
-"""The fault kinds of a call that was refused or cancelled because its run reached a limit or was stopped."""
+HALT_FAULTS = ("limit", "stopped", "budget")
+"""The fault kinds of a call that was refused or cancelled at a run's limit, at a stop or at a budget."""
 
 PROXY_FAULTS = (*HALT_FAULTS, "unreachable", "timeout", "queue_full", "no_candidate")
 """The fault kinds for which Playhead writes the error response itself."""
@@ -95,7 +95,7 @@ class Fault(Struct, frozen=True):
     kind: str
     """One of `provider_error`, `rate_limited`, `unreachable`, `unreadable`, `stream_cut`, `abandoned` (the client
     left), `interrupted` (Playhead stopped) or `tool_error`. Playhead's own errors are `timeout`, `no_candidate`,
-    `queue_full`, `limit` and `stopped`."""
+    `queue_full`, `limit`, `budget` and `stopped`."""
     message: str
     """A description of the error."""
 
@@ -151,8 +151,10 @@ class Exchange(Struct, frozen=True, omit_defaults=True):
     """The proxy's `[findings]` and `[tools]` settings at the time."""
     limits: Limits | None = None
     """The limits that the call counted towards."""
+    budgeted: bool = False
+    """Whether the proxy counted the call towards the budgets."""
     refused: bool = False
-    """Whether the call was refused before anything was sent, because its run was stopped or had reached a limit."""
+    """Whether the call was refused before anything was sent, at a stop, a run's limit or a budget."""
     decision: Decision | None = None
     """The routing decision. Null if the proxy had no routes."""
     attempts: tuple[Attempt, ...] = ()

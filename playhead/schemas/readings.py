@@ -134,6 +134,10 @@ class StepFacts(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Whether the client left at the timeout that it had announced."""
     labelled: bool = False
     """Whether the call itself named its run."""
+    key: str | None = None
+    """The name of the Playhead key that made the call."""
+    is_budgeted: bool = False
+    """Whether the proxy counted the call towards the budgets."""
     user_labelled: bool = False
     """Whether the step's user comes from a label."""
     session_labelled: bool = False

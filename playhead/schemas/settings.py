@@ -16,6 +16,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
 from playhead.schemas.alerts import AlertSettings
+from playhead.schemas.budgets import BudgetSettings
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import Api
 from playhead.schemas.sign_on import SignOnSettings
@@ -475,6 +476,8 @@ class Config(Struct, frozen=True):
     the same name, which replaces the home's, or with `routes = []`, which drops them all."""
     limits: Limits = Limits()
     """Limits that stop a run that has run away."""
+    budgets: BudgetSettings = field(default_factory=BudgetSettings)
+    """What projects and end users may spend through `playhead serve`, by day and by month."""
     handoff: HandoffSettings = HandoffSettings()
     """How to tell a person that a run needs attention."""
     alerts: tuple[AlertSettings, ...] = ()

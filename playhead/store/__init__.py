@@ -11,6 +11,7 @@ The tables are defined in `schemas/migrations`:
 | `events`    | event                                                                                            |
 | `versions`  | system prompt with its tools, or MCP server's tool list, per day                                 |
 | `runs`      | run: its summary, the signature of its cause, the passing runs behind that, and tool counts      |
+| `spending`  | key, project or end user with a budget, per day and instance. Deleting runs leaves it alone      |
 | `news`      | message from a recorder to the others on its server. It holds only ids and digests, for one day  |
 
 Rows are never updated. When a call ends or a run changes, its row is written again with a higher `version`, and readers

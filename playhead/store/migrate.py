@@ -39,6 +39,7 @@ _SHARDING_KEYS = {
     "versions": "id",
     "migrations": "number",
     "news": "writer",
+    "spending": "name",
 }
 
 

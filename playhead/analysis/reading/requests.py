@@ -216,6 +216,7 @@ class RequestReader:
         labels = exchange.labels
         facts = replace(facts, is_side_call=is_side_call_of_coding_agent(exchange.request.headers, prompt))
         facts = replace(facts, user_labelled=bool(labels.user), session_labelled=bool(labels.session))
+        facts = replace(facts, key=labels.key, is_budgeted=exchange.budgeted)
         return replace(request, facts=facts)
 
     def _place(self, request: ParsedRequest, call: PendingWireCall | None, run: str | None) -> Placement:

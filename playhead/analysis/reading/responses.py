@@ -209,6 +209,8 @@ def _error_body(exchange: Exchange, status: int | None) -> str | None:
 
 def _explain_route(exchange: Exchange, attempts: tuple[Attempt, ...]) -> str:
     decision = exchange.decision
+    if exchange.refused and exchange.fault and exchange.fault.kind == "budget":
+        return "the call was not sent, since a budget did not allow it"
     if exchange.refused:
         return "the call was not sent, since its run was stopped"
     if decision and decision.rule:

@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute
 from playhead.dashboard.routes import (
     actions,
     audit,
+    budgets,
     calls,
     comparisons,
     experiments,
@@ -49,6 +50,7 @@ REGISTRIES = (
     review.routes,
     users.routes,
     failures.routes,
+    budgets.routes,
     stats.figure_routes,
     versions.routes,
     comparisons.routes,

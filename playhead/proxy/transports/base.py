@@ -1,7 +1,7 @@
 """The `Transport` interface, which stands between the proxy and whatever answers a call.
 
-Transports wrap each other. From the outside in, they are: replay, limits, routing, concurrency and upstream. The proxy
-takes each call through them twice:
+Transports wrap each other. From the outside in, they are: replay, limits, budgets, routing, concurrency and upstream.
+The proxy takes each call through them twice:
 
 1. `prepare` runs before the call is journaled. A layer can change what is recorded, change what is sent, or choose a
    `Responder` that answers in the upstream's place.
@@ -28,6 +28,7 @@ from playhead.schemas.keys import Key
 from playhead.schemas.messages import Api
 
 if TYPE_CHECKING:
+    from playhead.proxy.transports.budgets import BudgetedCall
     from playhead.proxy.transports.limits import LimitedCall
 
 
@@ -95,6 +96,7 @@ class PreparedCall(Struct, frozen=True):
     delay_ms: float = 0
     wrap_response: Callable[[ResponseStream], ResponseStream] | None = None
     limited: "LimitedCall | None" = None
+    budgeted: "BudgetedCall | None" = None
     in_flight: InFlightCall | None = None
     """Set while the call is being sent."""
 
@@ -183,7 +185,7 @@ class DeclinedError(Exception):
 
 
 class HaltedError(DeclinedError):
-    """The call is refused before anything is sent, because its run was stopped or has reached a limit."""
+    """The call is refused before anything is sent, at a stop, a run's limit or a budget."""
 
     def __init__(self, fault: Fault) -> None:
         super().__init__(400, fault, (NO_RETRY, (own_headers.STOPPED.encode(), b"1")))

@@ -19,9 +19,17 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from playhead.analysis.formatting import shorten
-from playhead.analysis.spending import Spend, actual_spend, estimate_spend
+from playhead.analysis.spending import Spend, actual_spend, estimate_spend, may_be_billed_unseen
 from playhead.proxy.run_commands import RunCommandLog
-from playhead.proxy.run_usage import MAX_RUNS, ConversationLinker, ResponseReader, RunLookup, RunUsage, UsageFile
+from playhead.proxy.run_usage import (
+    ADMISSION_POLL_SECONDS,
+    MAX_RUNS,
+    ConversationLinker,
+    ResponseReader,
+    RunLookup,
+    RunUsage,
+    UsageFile,
+)
 from playhead.proxy.transports.base import (
     DecliningResponder,
     HaltedError,
@@ -40,9 +48,7 @@ if TYPE_CHECKING:
     from playhead.analysis.reading.requests import PendingRequest
 
 _NOTHING_SPENT = Spend(0, 0.0)
-_BILLED_FAULTS = ("abandoned", "timeout")  # The provider has the request, and may answer it although nobody waits.
 _CHECK_IN_FLIGHT_SECONDS = 0.1
-_ADMISSION_POLL_SECONDS = 0.01
 _LINK_AFTER_STOP_SECONDS = 600
 
 
@@ -175,7 +181,7 @@ class RunLimiter:
                 estimate = await self._responses.run(lambda: estimate_spend(exchange, self._prompt_reader, config))
             async with self._usage(run).admission_lock:
                 while not self._try_to_reserve(call, run, call.limits, estimate):
-                    await asyncio.sleep(_ADMISSION_POLL_SECONDS)
+                    await asyncio.sleep(ADMISSION_POLL_SECONDS)
                     self._run_commands.refresh()
                     self._raise_if_stopped(run)
         call.is_admitted = True
@@ -207,12 +213,11 @@ class RunLimiter:
         assert call.run
         assert call.limits
         spent = actual_spend(exchange, self._prompt_reader, is_priced=bool(call.limits.run_cost_usd))
-        may_be_billed = exchange.fault is not None and exchange.fault.kind in _BILLED_FAULTS
 
         with self._lock:
             usage = self._usage(call.run)
             reserved = usage.reserved.pop(call, None)
-            if reserved and may_be_billed and not spent.tokens:
+            if reserved and may_be_billed_unseen(exchange.fault) and not spent.tokens:
                 spent = usage.largest_call or reserved
             usage.tokens += spent.tokens - call.charged.tokens
             usage.cost += (spent.cost or 0.0) - (call.charged.cost or 0.0)

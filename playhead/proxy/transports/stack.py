@@ -1,4 +1,4 @@
-"""Builds the layers that every live call passes through: limits, routing and concurrency."""
+"""Builds the layers that every live call passes through: limits, budgets, routing and concurrency."""
 
 import logging
 from collections.abc import Mapping
@@ -11,7 +11,9 @@ from playhead.proxy.handoffs import HandoffNotice, HandoffNotifier
 from playhead.proxy.run_commands import RunCommandLog
 from playhead.proxy.run_usage import ResponseReader, RunLookup, RunUsage
 from playhead.proxy.settings import Settings
+from playhead.proxy.spending_ledger import SpendingLedger
 from playhead.proxy.transports.base import Transport
+from playhead.proxy.transports.budgets import BudgetKeeper, SpendingTransport
 from playhead.proxy.transports.concurrency import ConcurrencyLimiter, ConcurrencyTransport
 from playhead.proxy.transports.limits import LimitTransport, RunLimiter
 from playhead.proxy.transports.routing import OwnerIndex, Router, RoutingTransport
@@ -27,7 +29,7 @@ class TransportStack:
 
     Several proxies can share one stack, as the trials of an experiment do. `tags` are tags that every call has, and
     `dashboard_url` is for the link in a webhook's notice. Only `serve` gives `look_up`, which asks its recorder for the
-    runs of steps. With `look_up`, the usage counts are also kept on disk.
+    runs of steps. With `look_up`, the usage counts are also kept on disk, and budgets apply.
     """
 
     def __init__(
@@ -51,6 +53,11 @@ class TransportStack:
         self._limiter = RunLimiter(
             RunCommandLog(home.run_commands), self._responses, self._notify_limit, usage_path, look_up
         )
+        self._budgets: BudgetKeeper | None = None
+        if look_up:
+            self._budgets = BudgetKeeper(SpendingLedger(home.spending, is_vital=True), self._responses)
+            if home.spending.exists():
+                self._budgets.recover()
 
     def __enter__(self) -> Self:
         return self
@@ -60,6 +67,8 @@ class TransportStack:
 
     def close(self) -> None:
         self._limiter.close()
+        if self._budgets:
+            self._budgets.close()
         self._webhook_sender.stop()
 
     @property
@@ -71,8 +80,10 @@ class TransportStack:
     def wrap(self, upstream: Transport) -> Transport:
         """Return `upstream` inside the live layers."""
         concurrency = ConcurrencyTransport(upstream, self._slots)
-        routing = RoutingTransport(concurrency, upstream, self._router)
-        return LimitTransport(routing, self._limiter, self._responses)
+        inner: Transport = RoutingTransport(concurrency, upstream, self._router)
+        if self._budgets:
+            inner = SpendingTransport(inner, self._budgets, self._responses)
+        return LimitTransport(inner, self._limiter, self._responses)
 
     def configure(self, config: Config) -> Settings:
         """Apply new settings, and return them as calls see them. If it raises `PlayheadError`, nothing has changed."""
@@ -83,6 +94,8 @@ class TransportStack:
         queue = self.webhook_queue
         self._webhook_sender.use_queue(queue)
         self._slots.caps = {name: upstream.max_concurrent for name, upstream in config.upstreams.items()}
+        if self._budgets:
+            self._budgets.expect_sync(config.budgets)
 
         for warning in route_warnings(config):
             log.warning("warning: %s", warning)

@@ -1,0 +1,186 @@
+"""Keeps the home's spending ledger in step with the store, and tells how much of each budget is spent."""
+
+import contextlib
+import logging
+import sqlite3
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import date
+
+from playhead.analysis.budgets import describe_spent_budget, measure_budget
+from playhead.config.home import Home
+from playhead.proxy.keys import KeyRing
+from playhead.proxy.spending_ledger import SpendingLedger
+from playhead.schemas.budgets import Account, AccountBudget, BudgetSettings, BudgetUse, DaySpending, period_start
+from playhead.schemas.callers import Caller
+from playhead.schemas.errors import PlayheadError
+from playhead.schemas.exchange import now
+from playhead.store import spending
+from playhead.store.confinement import confine, get_confinement
+from playhead.store.database import ClickHouse, Database, StoreError
+
+log = logging.getLogger(__name__)
+
+SYNC_INTERVAL_SECONDS = 1.0
+
+_OVERLAP_MICROSECONDS = 15 * 10**6  # A row appears some time after it is stamped, so each sync looks back this far.
+_STOP_TIMEOUT_SECONDS = 5.0
+
+
+class BudgetService:
+    """Shares this instance's spending through the store. While no budget is set, it makes no query.
+
+    Its public methods may be called from any thread.
+    """
+
+    def __init__(self, home: Home, settings: BudgetSettings) -> None:
+        self.settings = settings
+        self._ledger = SpendingLedger(home.spending)
+        self._keys = KeyRing(home)
+        self._sync_lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._has_logged_error = False
+        # Where the last sync ended
+        self._synced_budgets: tuple[BudgetSettings, list[AccountBudget]] | None = None
+        self._copied_until = 0
+        self._read_until = 0
+
+    def start(self, get_database: Callable[[], ClickHouse]) -> None:
+        """Sync every second in a thread. `get_database` raises StoreError while the store is down."""
+        self._thread = threading.Thread(target=self._run, args=(get_database,), name="budgets", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Sync once more, and stop. Whatever the store misses is sent after the next start."""
+        self._stopping.set()
+        if self._thread:
+            self._thread.join(_STOP_TIMEOUT_SECONDS)
+
+    def has_budgets(self, project: str | None = None) -> bool:
+        """Whether a project has any budget. Without a project, whether any has."""
+        return self.has_user_default(project) or bool(self._list_named_budgets(project))
+
+    def has_user_default(self, project: str | None) -> bool:
+        """Whether `each_user` applies in a project. Without a project, whether it applies in any."""
+        settings = self.settings
+        if project:
+            return settings.of_each_user(project).is_set
+        return settings.each_user.is_set or any(settings.of_each_user(name).is_set for name in settings.projects)
+
+    def sync(self, database: ClickHouse) -> None:
+        """Send this instance's totals to the store, and bring back what was spent elsewhere."""
+        if not self.has_budgets():
+            return
+        with self._sync_lock:
+            try:
+                self._sync(database)
+            except (sqlite3.Error, OSError) as error:
+                self._ledger.close()
+                raise StoreError(f"the budgets' file cannot be used: {error}.") from None
+
+    def list_use(self, database: Database) -> list[BudgetUse]:
+        """Return the use of each budget that the database's project can see, with the largest share first."""
+        project = get_confinement(database)
+        if not self.has_budgets(project):
+            return []
+        today = now().date()
+        first_day = period_start("month", today)
+        budgets = self._list_named_budgets(project)
+        named_users = [budget.account.name for budget in budgets if budget.account.scope == "user"]
+        days: defaultdict[Account, list[DaySpending]] = defaultdict(list)
+        for day in spending.list_spending(database, named_users, first_day, today):
+            days[day.account].append(day)
+
+        budgets += self._list_default_user_budgets(database, list(days), first_day)
+        uses = [use for budget in budgets for use in measure_budget(budget, days[budget.account], today)]
+        return sorted(uses, key=lambda use: (-use.share, use.project, use.scope, use.name, use.period))
+
+    def check_room(self, database: Database, caller: Caller, project: str) -> None:
+        """Raise PlayheadError if paid work may not start, because the project's or the caller's budget is spent."""
+        for use in self.list_use(confine(database, project)):
+            is_callers_key = use.scope == "key" and use.name == caller.name and use.project == caller.project
+            if use.is_spent and (use.scope == "project" or is_callers_key):
+                raise PlayheadError(describe_spent_budget(use))
+
+    def _list_named_budgets(self, project: str | None) -> list[AccountBudget]:
+        """List the budgets of keys, of projects, and of the end users whom the settings name."""
+        budgets = self._list_key_budgets()
+        for name, settings in self.settings.projects.items():
+            budgets.append(AccountBudget.of(name, "project", name, settings))
+            budgets += [AccountBudget.of(name, "user", user, amounts) for user, amounts in settings.users.items()]
+        return [budget for budget in budgets if budget.amounts.is_set and project in (None, budget.account.project)]
+
+    def _list_key_budgets(self) -> list[AccountBudget]:
+        self._keys.refresh()
+        budgets = map(AccountBudget.of_key, self._keys.active())
+        return [budget for budget in budgets if budget.amounts.is_set]
+
+    def _list_default_user_budgets(
+        self, database: Database, accounts: list[Account], first_day: date
+    ) -> list[AccountBudget]:
+        """List the budgets of those end users among `accounts` to whom `each_user` applies."""
+        settings = self.settings
+        named = {
+            Account.of(name, "user", user) for name, project in settings.projects.items() for user in project.users
+        }
+        users = [
+            account
+            for account in accounts
+            if account.scope == "user" and account not in named and settings.of_each_user(account.project).is_set
+        ]
+        ids = spending.find_user_ids(database, [account.name for account in users], first_day)
+        budgets = []
+        for account in users:
+            name = ids.get(account.name, f"(deleted or redacted, {account.name[:8]})")
+            budgets.append(AccountBudget(account, name, settings.of_each_user(account.project)))
+        return budgets
+
+    def _run(self, get_database: Callable[[], ClickHouse]) -> None:
+        is_last_time = False
+        while not is_last_time:
+            is_last_time = self._stopping.is_set()
+            if self.has_budgets():
+                self._try_to_sync(get_database)
+            self._stopping.wait(SYNC_INTERVAL_SECONDS)
+        with self._sync_lock:
+            self._ledger.close()
+
+    def _try_to_sync(self, get_database: Callable[[], ClickHouse]) -> None:
+        digest = self.settings.digest
+        began = time.time()
+        try:
+            self.sync(get_database())
+            self._has_logged_error = False
+        except Exception as error:
+            if not self._has_logged_error:
+                message = "Budgets hold at this instance, but miss what is spent elsewhere: %s"
+                log.error(message, error, exc_info=not isinstance(error, PlayheadError))
+            self._has_logged_error = True
+        # The proxy holds its first calls back until this attempt has ended, whether or not it succeeded.
+        with self._sync_lock, contextlib.suppress(sqlite3.Error, OSError):
+            self._ledger.mark_synced(digest, began)
+
+    def _sync(self, database: ClickHouse) -> None:
+        source = self._ledger.source()
+        if self._synced_budgets is None:  # The store may be a new one.
+            self._ledger.mark_all_unsent()
+        unsent = self._ledger.list_unsent()
+        spending.write_own_spending(database, source, unsent)
+        self._ledger.mark_sent(unsent)
+
+        settings = self.settings
+        keys = self._list_key_budgets()
+        if self._synced_budgets != (settings, keys):  # A new budget counts from the start of the month.
+            self._copied_until = 0
+        first_day = period_start("month", now().date())
+        began = time.time_ns() // 1000
+        spending.copy_uncounted_steps(database, settings, [key.account for key in keys], first_day, self._copied_until)
+        self._copied_until = began - _OVERLAP_MICROSECONDS
+        self._synced_budgets = (settings, keys)
+
+        store_time = spending.get_store_time(database)
+        self._ledger.set_spent_elsewhere(spending.list_spent_elsewhere(database, source, first_day, self._read_until))
+        self._read_until = store_time - _OVERLAP_MICROSECONDS
