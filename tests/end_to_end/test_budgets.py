@@ -1,0 +1,100 @@
+"""Budgets with real servers: across a crash, a deletion, an outage of the store and two instances."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.builders import CHAT
+from support.http import wait_for
+from support.processes import Workspace
+from support.provider import model, question
+
+pytestmark = pytest.mark.slow
+
+UP = f"/up{CHAT}"
+PROJECT_BUDGET = "[budgets.projects.default]\nday_usd = 4\n"
+
+
+def settings_for(provider):
+    """Each call costs a dollar."""
+    return f'[upstreams.up]\nurl = "{provider.url}"\n[prices]\n"*" = {{ input = 10_000, output = 0 }}\n'
+
+
+def statuses(serve, times, headers=None, **more):
+    return [serve.post(UP, question(f"Turn {n}", **more), headers).status for n in range(times)]
+
+
+def spending(serve, headers=None):
+    budgets = serve.get("/api/budgets", headers).json["budgets"]
+    return {(use["project"], use["scope"], use["name"]): use["spent_usd"] for use in budgets}
+
+
+def test_a_new_budget_counts_earlier_calls_and_outlasts_a_deletion_and_a_crash(workspace, upstream):
+    workspace.configure(settings_for(upstream(model)))
+    serve = workspace.serve()
+    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 200]
+    serve.settle()
+    assert "No budgets" in serve.get("/budgets").text
+
+    workspace.configure(f"[budgets]\neach_user = {{ month_usd = 3 }}\n{PROJECT_BUDGET}")
+    wait_for(lambda: spending(serve))
+    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 400]
+    assert spending(serve) == {("default", "user", "ann"): 3, ("default", "project", "default"): 3}
+
+    workspace.cli("delete", "early", "--yes")
+    page = serve.get("/budgets").text
+    assert "(deleted or redacted" in page
+    assert ">ann<" not in page
+    serve.stop(signal.SIGKILL)
+    serve = workspace.serve()
+    assert statuses(serve, 1, user="ann") + statuses(serve, 2, user="bob") == [400, 200, 400]
+    assert spending(serve)["default", "project", "default"] == 4
+
+
+def test_a_key_has_its_own_budget_and_a_viewer_sees_only_their_project(workspace, upstream):
+    def new_key(name, role, project, *more):
+        done = workspace.cli("keys", "create", name, "--role", role, "--project", project, *more, "--json")
+        return {"x-playhead-token": json.loads(done.stdout)["key"]}
+
+    workspace.configure(f"{settings_for(upstream(model))}[budgets]\neach_user = {{ day_usd = 1 }}\n")
+    shop = new_key("bot", "send", "shop", "--day-budget", "2")
+    hr = new_key("bot", "send", "hr", "--month-budget", "9")
+    viewer = new_key("lead", "view", "shop")
+    serve = workspace.serve()
+    assert statuses(serve, 2, hr, user="ann") + statuses(serve, 2, shop, user="ann") == [200, 400, 200, 400]
+    assert statuses(serve, 2, shop) + statuses(serve, 1, hr) == [200, 400, 200]
+    as_viewer = {"authorization": f"Bearer {viewer['x-playhead-token']}"}
+    assert spending(serve, as_viewer) == {("shop", "key", "bot"): 2, ("shop", "user", "ann"): 1}
+
+
+def test_instances_share_a_budget(workspace, upstream, server_url, tmp_path):
+    provider = upstream(model)
+    with Workspace(tmp_path / "other") as other:
+        for place in (workspace, other):
+            place.configure(settings_for(provider) + PROJECT_BUDGET)
+        first = workspace.serve(PLAYHEAD_STORE_URL=server_url)
+        assert statuses(first, 2) == [200, 200]
+        assert spending(first) == {("default", "project", "default"): 2}
+
+        # Even a new instance knows of those calls. At worst, each instance then spends all that is left.
+        second = other.serve(PLAYHEAD_STORE_URL=server_url)
+        spending(second)
+        with ThreadPoolExecutor(40) as pool:
+            list(pool.map(lambda serve: statuses(serve, 1), [first, second] * 20))
+        assert 4 <= len(provider.seen) <= 2 + 2 * 2
+
+        wait_for(lambda: spending(first) == spending(second) == {("default", "project", "default"): len(provider.seen)})
+        assert statuses(first, 1) + statuses(second, 1) == [400, 400]
+
+
+def test_a_budget_holds_while_the_store_is_down(workspace, upstream):
+    workspace.configure(settings_for(upstream(model)) + PROJECT_BUDGET)
+    serve = workspace.serve(PLAYHEAD_STORE_URL=workspace.nowhere)
+    assert statuses(serve, 5) == [200] * 4 + [400]
+    serve.stop(signal.SIGKILL)
+
+    serve = workspace.serve()
+    assert statuses(serve, 1) == [400]
+    assert spending(serve) == {("default", "project", "default"): 4}
