@@ -70,6 +70,7 @@ def build_table_filters(project: str) -> TableFilters:
         "audit_log": f"project = '{project}'",
         "alert_notices": f"project = '{project}'",
         "access_keys": NO_ROWS,
+        "spending": f"project = '{project}'",
         "news": NO_ROWS,
         "migrations": NO_ROWS,
     }

@@ -377,6 +377,8 @@ class AttentionTracker:
             return
         signature = finding_signature("limit", None, normalize_error(message))
         self._log.add(replace(finding, signature=signature), step.ended_at, [LIMIT_KEY])
+        if fault.kind == "budget":  # it refuses many runs at once, and resuming one of them would not help
+            return
         self._update_limit_attention(message, step.id)
         self._raise(Attention("limit", message, step.id, step.ended_at))
 

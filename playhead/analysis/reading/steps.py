@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from playhead.analysis.budgets import check_budget_coverage
 from playhead.analysis.digests import hash_strings
 from playhead.analysis.formatting import shorten
 from playhead.analysis.identity import identify
@@ -283,6 +284,8 @@ class StepReader:
         if exchange.limits:
             with ignore_analysis_errors(step.id):
                 facts = replace(facts, notes=(*facts.notes, *check_limit_coverage(exchange, step, response)))
+        if exchange.budgeted:
+            facts = replace(facts, notes=(*facts.notes, *check_budget_coverage(step)))
         return facts
 
     def _check_response(

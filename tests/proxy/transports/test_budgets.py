@@ -59,9 +59,7 @@ def test_calls_without_a_label_are_refused_once_the_budget_is_spent(serve, upstr
 
     refusal = proxy.post(UP, question())
     resets_at = period_end(period, now().date())
-    cause = (
-        f"the {period} budget of project 'default' is spent: $2.00 of $2.00. It resets at {resets_at:%F} 00:00 UTC"
-    )
+    cause = f"the {period} budget of project 'default' is spent: $2.00 of $2.00. It resets at {resets_at:%F} 00:00 UTC"
     assert cause in refusal.json["error"]["message"]
     assert (refusal.headers["x-should-retry"], refusal.json["error"]["code"]) == ("false", "budget_exceeded")
     assert proxy.step(refusal).error.kind == "budget"
@@ -81,6 +79,7 @@ def test_sdks_show_a_refusal_and_do_not_retry_it(serve, upstream):
     assert len(proxy.entries.exchanges()) == 2
 
 
+@pytest.mark.slow
 def test_a_burst_waits_for_the_real_costs(serve, upstream):
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 2.5", up=(up := upstream(model)))
     with ThreadPoolExecutor(50) as pool:
@@ -126,7 +125,9 @@ def test_a_model_without_a_price_is_refused_unless_the_settings_allow_it(serve, 
 def test_a_stream_without_usage_counts_by_an_estimate(serve, upstream):
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 0.01", up=upstream(model))
     assert statuses(proxy, 2, stream=True) == [200, 400]
-    assert "gpt-4o-mini reported no usage, so the budgets count an estimate" in [f.message for f in proxy.run().findings]
+    assert "gpt-4o-mini reported no usage, so the budgets count an estimate" in [
+        f.message for f in proxy.run().findings
+    ]
 
 
 @pytest.mark.parametrize("surprise", [{"model": "renamed-by-the-host"}, {"service_tier": "offpeak"}])
@@ -135,9 +136,9 @@ def test_a_response_with_no_price_counts_at_the_rates_of_its_request(serve, upst
     assert statuses(proxy, 2) == [200, 400]
 
 
-def test_a_cut_stream_counts_and_an_error_does_not(serve, upstream, ledger):
+def test_a_cut_stream_counts_and_an_error_does_not(serve, upstream):
     def cut(request):
-        return 200, SSE, sse(chunk(content="Half"))
+        return 200, SSE, iter(sse(chunk(content="Half")))
 
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 0.01", up=upstream(one_by_one(failing(500), failing(429), cut)))
     assert statuses(proxy, 4, stream=True) == [500, 429, 200, 400]
@@ -150,6 +151,7 @@ def test_a_call_that_its_client_abandons_counts(serve, upstream, stalling, ledge
     assert 0 < wait_for(lambda: spent(ledger)) < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_times_out", [False, True])
 def test_a_fallback_counts_with_the_attempts_that_were_billed(serve, upstream, stalling, ledger, first_times_out):
     route = """
