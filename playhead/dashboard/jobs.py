@@ -8,6 +8,7 @@ a restart.
 """
 
 import abc
+import contextlib
 import logging
 import threading
 import time
@@ -29,8 +30,11 @@ log = logging.getLogger(__name__)
 _MAX_RUNNING = 4
 _MAX_ENDED = 100
 _STOP_TIMEOUT_SECONDS = 5.0
+_BUDGET_CHECK_SECONDS = 1.0
 
 JobState = Literal["running", "done", "unfinished", "cancelled", "failed"]
+BudgetCheck = Callable[[str], str | None]
+"""Takes a project, and describes the spent budget that forbids paid work in it, if there is one."""
 
 
 class CostQuote(Struct, frozen=True, kw_only=True):
@@ -142,6 +146,8 @@ class _RunningJob:
     identity: Hashable | None
     stop: threading.Event
     thread: threading.Thread
+    spent_budget: str | None = None
+    """Describes the budget at which the job was stopped."""
 
 
 class JobRunner:
@@ -153,8 +159,13 @@ class JobRunner:
         self._lock = threading.RLock()
         self._is_closed = False
 
-    def start(self, work: PaidWork) -> Job:
-        """Start some work, and return its job at once. If the same work is running, return that job instead."""
+    def start(self, work: PaidWork, check_budget: BudgetCheck | None = None) -> Job:
+        """Start some work, and return its job at once. If the same work is running, return that job instead.
+
+        With `check_budget`, the work does not start while a budget is spent, and is stopped once one is.
+        """
+        if check_budget and (spent_budget := check_budget(work.project)):
+            raise PlayheadError(spent_budget)
         identity = work.identity
         with self._lock:
             if identity is not None and (same := self.find_running(identity)):
@@ -178,6 +189,9 @@ class JobRunner:
             thread.start()
             self._jobs[job.id] = job
             self._running[job.id] = _RunningJob(identity, stop, thread)
+            if check_budget:
+                watched = (self._running[job.id], work.project, check_budget)
+                threading.Thread(target=_stop_at_budget, args=watched, daemon=True).start()
             return job
 
     def find(self, job_id: str) -> Job | None:
@@ -216,7 +230,11 @@ class JobRunner:
         try:
             result = work.run(JobControl(job_id, stop, report))
         except PlayheadError as error:
-            if stop.is_set():
+            with self._lock:
+                spent_budget = self._running[job_id].spent_budget
+            if spent_budget:
+                self._end(job_id, "failed", error=spent_budget)
+            elif stop.is_set():
                 self._end(job_id, "cancelled")
             else:
                 self._end(job_id, "failed", error=str(error))
@@ -238,13 +256,14 @@ class JobRunner:
 class VisibleJobs:
     """The jobs that one caller can see. Those of other projects look as if they did not exist."""
 
-    def __init__(self, runner: JobRunner, caller: Caller) -> None:
+    def __init__(self, runner: JobRunner, caller: Caller, check_budget: BudgetCheck | None = None) -> None:
         self._runner = runner
         self._caller = caller
+        self._check_budget = check_budget
 
     def start(self, work: PaidWork) -> Job:
         """See `JobRunner.start`. The work was prepared from runs that the caller can see."""
-        return self._runner.start(work)
+        return self._runner.start(work, self._check_budget)
 
     def find(self, job_id: str) -> Job | None:
         return self._if_visible(self._runner.find(job_id))
@@ -274,6 +293,15 @@ class VisibleJobs:
         if job and self._caller.can_reach(project_of(job.id)):
             return job
         return None
+
+
+def _stop_at_budget(job: _RunningJob, project: str, check_budget: BudgetCheck) -> None:
+    """Watch a job until it ends, and stop it if a budget is spent first."""
+    while not job.stop.wait(_BUDGET_CHECK_SECONDS) and job.thread.is_alive():
+        with contextlib.suppress(PlayheadError):  # While the store is down, only the job's own budget holds.
+            job.spent_budget = check_budget(project)
+        if job.spent_budget:
+            job.stop.set()
 
 
 def _stop_jobs(jobs: list[_RunningJob]) -> None:

@@ -87,7 +87,15 @@ class Services:
     @property
     def jobs(self) -> VisibleJobs:
         """The jobs that the caller may see."""
-        return VisibleJobs(self.job_runner, self.caller)
+        return VisibleJobs(self.job_runner, self.caller, self._find_spent_budget)
+
+    def _find_spent_budget(self, project: str) -> str | None:
+        budgets = self.recorder.budgets
+        if not budgets.has_budgets(project):
+            return None
+        database = self.database()
+        self.recorder.sync_budgets()
+        return budgets.find_spent_budget(database, self.caller, project)
 
     def database(self) -> Database:
         """Return the store as the caller may see it, after giving the recorder a moment to catch up."""

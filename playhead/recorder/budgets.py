@@ -98,12 +98,13 @@ class BudgetService:
         uses = [use for budget in budgets for use in measure_budget(budget, days[budget.account], today)]
         return sorted(uses, key=lambda use: (-use.share, use.project, use.scope, use.name, use.period))
 
-    def check_room(self, database: Database, caller: Caller, project: str) -> None:
-        """Raise PlayheadError if paid work may not start, because the project's or the caller's budget is spent."""
+    def find_spent_budget(self, database: Database, caller: Caller, project: str) -> str | None:
+        """Describe the budget that forbids a caller's paid work in a project: the project's own, or their key's."""
         for use in self.list_use(confine(database, project)):
             is_callers_key = use.scope == "key" and use.name == caller.name and use.project == caller.project
             if use.is_spent and (use.scope == "project" or is_callers_key):
-                raise PlayheadError(describe_spent_budget(use))
+                return describe_spent_budget(use)
+        return None
 
     def _list_named_budgets(self, project: str | None) -> list[AccountBudget]:
         """List the budgets of keys, of projects, and of the end users whom the settings name."""

@@ -96,3 +96,14 @@ def test_old_jobs_are_forgotten_but_never_a_running_one(runner, monkeypatch):
     assert [job.id for job in runner.newest_first()] == [third.id, second.id, running.id]
     with pytest.raises(NotFoundError, match="there is no job"):
         VisibleJobs(runner, OWNER).get(first.id)
+
+
+def test_a_job_is_stopped_once_a_budget_is_spent_and_no_other_starts(monkeypatch):
+    monkeypatch.setattr("playhead.dashboard.jobs._BUDGET_CHECK_SECONDS", 0.01)
+    spent = {}
+    jobs = VisibleJobs(JobRunner(), OWNER, spent.get)
+    job = jobs.start(Scripted(wait_for_stop))
+    spent["default"] = "the budget is spent."
+    assert wait_for(lambda: jobs.get(job.id).error) == "the budget is spent."
+    with pytest.raises(PlayheadError, match="the budget is spent"):
+        jobs.start(Scripted(wait_for_stop))

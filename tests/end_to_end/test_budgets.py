@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.builders import CHAT
-from support.http import wait_for
+from support.http import JSON, fetch, wait_for
 from support.processes import Workspace
 from support.provider import model, question
 
@@ -62,7 +62,7 @@ def test_a_key_has_its_own_budget_and_a_viewer_sees_only_their_project(workspace
     shop = new_key("bot", "send", "shop", "--day-budget", "2")
     hr = new_key("bot", "send", "hr", "--month-budget", "9")
     viewer = new_key("lead", "view", "shop")
-    serve = workspace.serve()
+    serve = workspace.serve(PLAYHEAD_TOKEN="a-token-that-is-long-enough-for-a-test")
     assert statuses(serve, 2, hr, user="ann") + statuses(serve, 2, shop, user="ann") == [200, 400, 200, 400]
     assert statuses(serve, 2, shop) + statuses(serve, 1, hr) == [200, 400, 200]
     as_viewer = {"authorization": f"Bearer {viewer['x-playhead-token']}"}
@@ -98,3 +98,19 @@ def test_a_budget_holds_while_the_store_is_down(workspace, upstream):
     serve = workspace.serve()
     assert statuses(serve, 1) == [400]
     assert spending(serve) == {("default", "project", "default"): 4}
+
+
+def test_a_replay_counts_for_its_project_and_not_for_the_end_user(workspace, upstream):
+    budgets = "[budgets.projects.default]\nday_usd = 2\neach_user = { day_usd = 5 }\n"
+    workspace.configure(settings_for(upstream(model)) + budgets)
+    serve = workspace.serve()
+    step = serve.post(UP, question(user="ann")).step
+
+    def replay():
+        return fetch(serve.dashboard_port, "POST", f"/api/steps/{step}/replay", {"model": "up/other"}, JSON)
+
+    assert replay().status < 300
+    wait_for(lambda: spending(serve)["default", "project", "default"] == 2)
+    assert spending(serve)["default", "user", "ann"] == 1
+    assert "the day budget of project 'default' is spent" in replay().text
+    assert statuses(serve, 1) == [400]

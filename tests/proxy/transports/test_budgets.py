@@ -125,9 +125,8 @@ def test_a_model_without_a_price_is_refused_unless_the_settings_allow_it(serve, 
 def test_a_stream_without_usage_counts_by_an_estimate(serve, upstream):
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 0.01", up=upstream(model))
     assert statuses(proxy, 2, stream=True) == [200, 400]
-    assert "gpt-4o-mini reported no usage, so the budgets count an estimate" in [
-        f.message for f in proxy.run().findings
-    ]
+    messages = [finding.message for finding in proxy.run().findings]
+    assert "gpt-4o-mini reported no usage, so the budgets count an estimate" in messages
 
 
 @pytest.mark.parametrize("surprise", [{"model": "renamed-by-the-host"}, {"service_tier": "offpeak"}])
