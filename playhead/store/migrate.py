@@ -40,6 +40,7 @@ _SHARDING_KEYS = {
     "migrations": "number",
     "news": "writer",
     "spending": "name",
+    "audit_log": "id",
 }
 
 

@@ -137,7 +137,7 @@ def test_a_response_with_no_price_counts_at_the_rates_of_its_request(serve, upst
 
 def test_a_cut_stream_counts_and_an_error_does_not(serve, upstream):
     def cut(request):
-        return 200, SSE, iter(sse(chunk(content="Half")))
+        return 200, SSE, (event for event in sse(chunk(content="Half")))
 
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 0.01", up=upstream(one_by_one(failing(500), failing(429), cut)))
     assert statuses(proxy, 4, stream=True) == [500, 429, 200, 400]
