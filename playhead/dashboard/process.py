@@ -56,6 +56,7 @@ def main() -> None:
             server.run_on(listener)
     finally:
         evaluators.stop()
+        services.alerts.stop()
         services.job_runner.close()
         services.recorder.stop()
 
@@ -97,4 +98,5 @@ def _apply_message(message: _Message, services: Services, dashboard_url: str) ->
     recorder.handoffs.notifier = HandoffNotifier.from_settings(
         recorder.home, message.config.handoff, os.environ, dashboard_url
     )
+    services.alerts.configure(recorder, services.environment, dashboard_url)
     services.proxy.base_urls = message.base_urls

@@ -15,11 +15,12 @@ from playhead.analysis.digests import hash_strings, short_hash
 from playhead.analysis.formatting import shorten
 from playhead.config.home import Home
 from playhead.proxy.run_commands import RunCommandLog
-from playhead.proxy.webhooks import NoticeFields, Webhook, WebhookQueue, escape_chat_markup
+from playhead.proxy.webhooks import Webhook, WebhookQueue, escape_chat_markup
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import AwareDatetime
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.settings import AttentionKind, HandoffSettings, is_http_url
+from playhead.schemas.webhooks import NoticeFields
 
 _MAX_CAUSE_LENGTH = 1000
 

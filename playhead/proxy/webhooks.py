@@ -25,7 +25,7 @@ from playhead.journal.folder import try_lock
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.settings import is_http_url
-from playhead.schemas.webhooks import Delivery, WebhookSettings
+from playhead.schemas.webhooks import Delivery, NoticeFields, WebhookSettings
 from playhead.wire.values import as_dict
 
 log = logging.getLogger(__name__)
@@ -42,9 +42,6 @@ _MAX_RESPONSE_BYTES = 2**16
 _HEADERS = {"content-type": "application/json", "user-agent": "playhead", "accept-encoding": "identity"}
 _ANGLE_BRACKETS = str.maketrans("<>", "‹›")
 _MENTION_OF_ALL = re.compile(r"@(?=everyone|here|channel|all|所有人)", re.IGNORECASE)
-
-
-NoticeFields = dict[str, str | float | None]
 
 
 class Notice(Protocol):

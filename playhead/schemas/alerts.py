@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from playhead.schemas.webhooks import Delivery, WebhookSettings
+from playhead.schemas.webhooks import Delivery, NoticeFields, WebhookSettings
 
 Metric = Literal["error_rate", "cost_usd", "p95_ms", "fail_rate", "new_cause", "budget_used"]
 
@@ -64,6 +64,13 @@ def parse_window(text: str) -> timedelta:
 
 NoticeState = Literal["firing", "cleared", "unknown", "test"]
 
+_STATE_WORDS: dict[NoticeState, str] = {
+    "firing": "is firing",
+    "cleared": "has cleared",
+    "unknown": "has nothing left to measure",
+    "test": "can reach you",
+}
+
 
 class AlertNotice(Struct, frozen=True, kw_only=True):
     """Says that an alert has changed."""
@@ -85,12 +92,35 @@ class AlertNotice(Struct, frozen=True, kw_only=True):
     """The threshold."""
     message: str
     """What was measured, in words."""
-    link: str
-    """The dashboard's list of what was measured."""
+    dashboard_url: str
+    """The dashboard's public URL at that time."""
+    path: str
+    """The dashboard's list of what was measured. The notice's link is `dashboard_url` and this."""
     time: datetime
     """When the alert changed."""
     subjects: tuple[str, ...] = ()
     """Keys for the causes or budgets that this notice is the first to report."""
+
+    @property
+    def subject(self) -> str:
+        return f"the alert '{self.alert}'"
+
+    def fields(self) -> NoticeFields:
+        """Return what the webhook gets."""
+        link = self.dashboard_url + self.path
+        return {
+            "id": self.id,
+            "alert": self.alert,
+            "state": self.state,
+            "project": self.project,
+            "metric": self.metric,
+            "value": self.value,
+            "above": self.above,
+            "message": self.message,
+            "link": link,
+            "time": self.time.isoformat(timespec="seconds"),
+            "text": f"Playhead: {self.subject} {_STATE_WORDS[self.state]}. {self.message} {link}",
+        }
 
 
 class PastNotice(Struct, frozen=True):
@@ -100,8 +130,6 @@ class PastNotice(Struct, frozen=True):
     """What the alert reported."""
     delivery: Delivery
     """Whether that reached the webhook."""
-    path: str
-    """The notice's link, as a path on this dashboard."""
 
 
 class AlertStatus(Struct, frozen=True, kw_only=True):

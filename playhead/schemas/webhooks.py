@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 VariableName = Annotated[str, Meta(min_length=1, max_length=200)]
+NoticeFields = dict[str, str | float | None]
 
 
 class WebhookSettings(Struct, frozen=True):

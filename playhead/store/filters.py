@@ -81,16 +81,25 @@ LIVE_RUNS_WITH_A_CAUSE = f"(SELECT * FROM {LIVE_RUNS} WHERE {CURRENT_CAUSE} != '
 
 _RUN_FIELDS = "(SELECT id AS run, tags AS run_tags, replay_of, user, session, passed FROM runs FINAL)"
 
-ALL_MODEL_CALLS = f"""(
+_HAS_ENDED = "(status IS NOT NULL OR error != '')"
+_WAS_REFUSED = "(error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))"
+
+
+def _model_calls(condition: str) -> str:
+    return f"""(
     SELECT s.* EXCEPT tags, mapUpdate(r.run_tags, s.tags) AS tags, r.user AS user, r.session AS session,
         r.passed AS passed, r.replay_of AS replay_of
     FROM (
         SELECT run, ts, id, tags, api, model, requested_model, module, setup, status, error,
             latency_ms, input_tokens, output_tokens, cost_usd, policy, rule, attempts, step
-        FROM steps FINAL WHERE (kind = 'model' OR model != '') AND (status IS NOT NULL OR error != '')
-            AND NOT (error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))
+        FROM steps FINAL WHERE (kind = 'model' OR model != '') AND {condition}
     ) AS s JOIN {_RUN_FIELDS} AS r USING run
 )"""
+
+
+CALLS_IN_FLIGHT = _model_calls(f"NOT {_HAS_ENDED}")
+
+ALL_MODEL_CALLS = _model_calls(f"{_HAS_ENDED} AND NOT {_WAS_REFUSED}")
 """The model calls that have ended, each with its run's user, session, `passed` and tags. Its own tags come first.
 
 This includes billed plain HTTP calls, such as those for images. It leaves out the calls that a limit or a stop refused,
@@ -340,7 +349,7 @@ class RunFilter(Scope):
     limit: int = 50
     cursor: str = ""
     cause: str = ""
-    """The signature of the run's cause, or `any`."""
+    """The signature of the run's cause, several with commas between them, or `any`."""
     cause_message: str = ""
     """A value of `CAUSE_MESSAGE`."""
     attention: bool = False
@@ -363,7 +372,8 @@ class RunFilter(Scope):
     origin: str = ""
     match: str = ""
     """With `calls`, one of the run's model calls must match the period, the tags and the filters on steps, in place of
-    the run itself. With `either`, one of the two is enough."""
+    the run itself. With `either`, one of the two is enough. With `scores`, the period, `score` and `evaluator` select
+    by one of the run's scores."""
     without: Sequence[str] = ()
     """Each is a field that a model call must lack, or FIELD=VALUE for a value that it must not have."""
     evaluator: str = ""

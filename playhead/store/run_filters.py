@@ -1,6 +1,7 @@
 """Turn a `RunFilter` into conditions on the table of runs. Lists of runs and figures about runs both use them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import get_args
 
 from playhead.schemas.errors import PlayheadError
@@ -32,15 +33,19 @@ _SCORE_TERMS = {
     "scored": "passed IS NOT NULL",
     "unscored": "passed IS NULL",
 }
-_MATCHES = ("calls", "either")
+_CURRENT_VERDICTS = "(SELECT run, name, ok AS passed, scored_at AS ts FROM scores_view WHERE NOT overruled)"
+_MATCHES = ("calls", "either", "scores")
 
 
 def listed_runs(wanted: RunFilter) -> Conditions:
     """Validate a filter and return its conditions on `runs`. `q` and `words` are left to `search`."""
     check_run_filter(wanted)
-    if wanted.without and not wanted.match:
+    if wanted.without and wanted.match not in ("calls", "either"):
         raise PlayheadError("`without` is about model calls. Add `match=calls`, or remove it.")
     where = Conditions()
+    if wanted.match == "scores":
+        where.add(_match_scores(where, wanted))
+        wanted = replace(wanted, match="", since="", until="", score="", evaluator="")
     where.add(_match_run_or_calls(where, wanted)).from_origin(wanted)
     add_run_outcome(where, wanted)
     if wanted.cursor:
@@ -61,6 +66,14 @@ def _match_run_or_calls(where: Conditions, wanted: RunFilter) -> str:
     return f"(({run}) OR {has_call})"
 
 
+def _match_scores(where: Conditions, wanted: RunFilter) -> str:
+    """Return the term for the runs that got a verdict in the period, with the filter's outcome and evaluator."""
+    scores = where.nested().since(wanted.since).until(wanted.until).add(_SCORE_TERMS[wanted.score or "scored"])
+    if wanted.evaluator:
+        scores.equals("name", wanted.evaluator)
+    return f"id IN (SELECT run FROM {_CURRENT_VERDICTS} WHERE {scores})"
+
+
 def add_run_outcome(where: Conditions, wanted: RunFilter) -> None:
     """Add the conditions that only a whole run can meet, such as its status and its score."""
     if wanted.score:
@@ -70,7 +83,7 @@ def add_run_outcome(where: Conditions, wanted: RunFilter) -> None:
     if wanted.cause == "any":
         where.add(f"{CURRENT_CAUSE} != ''")
     elif wanted.cause:
-        where.equals(CURRENT_CAUSE, wanted.cause)
+        where.is_in(CURRENT_CAUSE, wanted.cause.split(","))
     if wanted.cause_message:
         where.equals(CAUSE_MESSAGE, wanted.cause_message)
     if wanted.tool:

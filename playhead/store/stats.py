@@ -281,7 +281,7 @@ def parse_run_totals(row: Row) -> RunTotals:
 
 # The figures of a group of model calls
 
-_IS_BILLED = "ifNull(status, 0) < 300"  # as in `Step.is_billed`
+IS_BILLED = "ifNull(status, 0) < 300"  # as in `Step.is_billed`
 MEDIAN_LATENCY = f"quantileExactLowIf(0.5)(latency_ms, {MODEL_OUTCOMES['ok']})"
 
 FIGURES = f"""
@@ -290,13 +290,13 @@ FIGURES = f"""
     countIf({MODEL_OUTCOMES["abandoned"]}),
     {MEDIAN_LATENCY},
     quantilesExactIf(0.95, 0.99)(assumeNotNull(latency_ms), {MODEL_OUTCOMES["ok"]} AND latency_ms IS NOT NULL),
-    countIf({_IS_BILLED}),
-    countIf({_IS_BILLED} AND input_tokens IS NOT NULL),
-    sumIf(ifNull(input_tokens, 0), {_IS_BILLED}),
-    countIf({_IS_BILLED} AND (output_tokens IS NOT NULL OR {IS_EMBEDDING})),
-    sumIf(ifNull(output_tokens, 0), {_IS_BILLED}),
-    countIf({_IS_BILLED} AND cost_usd IS NOT NULL),
-    sumIf(ifNull(cost_usd, 0), {_IS_BILLED}),
+    countIf({IS_BILLED}),
+    countIf({IS_BILLED} AND input_tokens IS NOT NULL),
+    sumIf(ifNull(input_tokens, 0), {IS_BILLED}),
+    countIf({IS_BILLED} AND (output_tokens IS NOT NULL OR {IS_EMBEDDING})),
+    sumIf(ifNull(output_tokens, 0), {IS_BILLED}),
+    countIf({IS_BILLED} AND cost_usd IS NOT NULL),
+    sumIf(ifNull(cost_usd, 0), {IS_BILLED}),
     {PASS_RATE_OF_CALLS}
 """
 """The SQL columns that `parse_figures` reads."""

@@ -45,7 +45,9 @@ def _parse_run_filter(
     ] = "",
     limit: Annotated[int, Query(description="Return at most this many, from 1 to 1000.")] = 50,
     cursor: Annotated[str, Query(description="Return the page after the one that had this value as `next`.")] = "",
-    cause: Annotated[str, Query(description="Only runs whose cause has this signature, or `any` cause.")] = "",
+    cause: Annotated[
+        str, Query(description="Only runs whose cause has this signature, one of several with commas, or `any` cause.")
+    ] = "",
     cause_message: Annotated[
         str, Query(description="Only runs whose cause has one message, given by its key from `/api/failures`.")
     ] = "",
@@ -76,7 +78,8 @@ def _parse_run_filter(
         str,
         Query(
             description="With `calls`, the period and the tags select the runs that have such a model call, whenever "
-            "they began. With `either`, they select those runs too."
+            "they began. With `either`, they select those runs too. With `scores`, the period, `score` and "
+            "`evaluator` select the runs that got such a score, whoever gave it."
         ),
     ] = "",
     without: Annotated[
