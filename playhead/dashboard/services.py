@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from fastapi import Request
 
+from playhead.dashboard.alerts.monitor import AlertMonitor
 from playhead.dashboard.jobs import JobRunner, VisibleJobs
 from playhead.dashboard.launch import ProxyStatus
 from playhead.dashboard.permissions import find_caller
@@ -74,6 +75,7 @@ class Services:
     environment: Mapping[str, str]
     """Where replays get their API keys."""
     is_demo: bool
+    alerts: AlertMonitor = field(default_factory=AlertMonitor)
     known_caller: Caller | None = None
     """Who sent the request. None on the few paths that need no login, which cannot read the store."""
 

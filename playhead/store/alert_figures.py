@@ -17,6 +17,7 @@ from playhead.store.run_filters import listed_runs
 from playhead.store.stats import FIGURES, IS_BILLED, parse_figures
 
 _LONGEST_CALL = timedelta(minutes=30)
+_CLOCK_ERROR = timedelta(minutes=1)
 
 # When a run got its cause, in microseconds. A row's version is the time at which it was written.
 _CAUSE_TIME = "greatest(toInt64(version), if(status = 'incomplete', ifNull(toUnixTimestamp64Micro(quiet_at), 0), 0))"
@@ -73,8 +74,10 @@ def find_start_of_long_calls(database: Database, wanted: CallFilter) -> datetime
 
 def count_scored_runs(database: Database, wanted: RunFilter) -> int:
     """Count the runs that match a filter with `match=scores`."""
-    scored = f"SELECT run FROM events WHERE kind = 'score' AND {_is_since(parse_time(wanted.since))}"
-    recent = {"events": f"run IN ({scored})", "steps": f"run IN ({scored})", "runs": f"id IN ({scored})"}
+    # A score makes the recorder write its run anew, so only the runs with a recent version can match.
+    is_of_kept_run = "run IN (SELECT id FROM runs)"
+    written_since = parse_time(wanted.since) - _CLOCK_ERROR
+    recent = {"runs": f"version >= {to_microseconds(written_since)}", "events": is_of_kept_run, "steps": is_of_kept_run}
     where = listed_runs(wanted)
     [(count,)] = database.query(f"SELECT count() FROM runs FINAL WHERE {where}", where.parameters, recent)
     return int(count)

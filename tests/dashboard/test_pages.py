@@ -158,6 +158,8 @@ def test_all_stable_routes_exist(site):
         *("GET /api/users", "GET /api/sessions", "GET /api/evaluators", "GET /api/audit"),
         *("GET /api/steps/{id}", "GET /api/steps/{id}/{side}", "POST /api/steps/{id}/replay"),
         *("GET /api/versions", "GET /api/versions/{id}", "GET /api/policies", "GET /api/policies/{id}"),
+        *("GET /api/keys", "POST /api/keys", "POST /api/keys/{name}/revoke"),
+        *("GET /api/alerts", "POST /api/alerts/{name}/test"),
     }
     assert [path for path in paths if path.startswith("/_")] == []
 

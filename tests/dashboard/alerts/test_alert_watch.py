@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from playhead.dashboard.alerts import watch as watch_module
 from playhead.dashboard.alerts.monitor import AlertMonitor
 from playhead.dashboard.alerts.watch import AlertWatch
-from playhead.dashboard.permissions import set_caller
 from playhead.dashboard.routes import calls, run_list
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.journal.writer import JournalWriter
@@ -45,14 +44,11 @@ def lab(database, drain, home):  # noqa: F811
     database.execute("TRUNCATE TABLE alert_notices")
     app = FastAPI()
     recorder = SimpleNamespace(current_database=lambda: database, config=Config())
-    app.state.services = Services(recorder, None, LatestStatus(False), Access(), environment={}, is_demo=False)
+    app.state.services = Services(
+        recorder, None, LatestStatus(False), Access(), environment={}, is_demo=False, known_caller=OWNER
+    )
     app.include_router(calls.routes.router)
     app.include_router(run_list.routes.router)
-
-    @app.middleware("http")
-    async def as_owner(request, call_next):
-        set_caller(request, OWNER)
-        return await call_next(request)
 
     def store(*stories):
         for story in stories:
