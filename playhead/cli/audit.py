@@ -29,8 +29,8 @@ def audit(
     from playhead.store.audit import AuditFilter, list_audit_entries
 
     wanted = AuditFilter(by=by, action=action, target=target, project=project, since=since, limit=limit, cursor=cursor)
-    with open_store() as database:
-        page = list_audit_entries(database, wanted)
+    with open_store() as store:
+        page = store.read(list_audit_entries, wanted)
 
     if as_json:
         print_json(page)

@@ -26,6 +26,7 @@ from playhead.cli.options import (
 from playhead.cli.outputs import check_outputs, write_report
 from playhead.cli.replay import with_tool_examples
 from playhead.cli.signals import resumable
+from playhead.cli.staging import recording_to_store
 from playhead.render.terminal import print_message, print_result, print_warning, progress_bar
 from playhead.schemas.errors import PlayheadError
 
@@ -125,26 +126,26 @@ def compare(
         invocation=Invocation(str(Path.cwd()), _arguments_to_resume(), any(map(is_tape_source, sources))),
     )
     check_outputs({"--report": report}, [*map(Path, sources), *changes.files])
-    context = settings.replay_context()
 
     recordings = read_sources(sources) if sources else _find_recordings(filters, last)
     distinct = {recording.run: recording for recording in recordings}
-    context = with_tool_examples(context, replay_options, list(distinct.values()))
-    runner = CompareRunner(list(distinct.values()), replay_options, options, context)
-    estimate = runner.estimate()
-    runner.check_budget(estimate)
-    for warning in runner.warnings:
-        print_warning(warning)
-    if dry_run:
-        print_result(format_estimate(estimate, model, budget))
-        write_report(report, estimate)
-        return
+    context = with_tool_examples(settings.replay_context(), replay_options, list(distinct.values()))
+    with recording_to_store(context, is_needed=not dry_run) as context:
+        runner = CompareRunner(list(distinct.values()), replay_options, options, context)
+        estimate = runner.estimate()
+        runner.check_budget(estimate)
+        for warning in runner.warnings:
+            print_warning(warning)
+        if dry_run:
+            print_result(format_estimate(estimate, model, budget))
+            write_report(report, estimate)
+            return
 
-    print_message(format_estimate(estimate, model, budget))
-    with resumable(), progress_bar("replays", runner.replays_left) as advance:
-        comparison = runner.run(advance)
-    print_result(format_comparison(comparison))
-    write_report(report, comparison)
+        print_message(format_estimate(estimate, model, budget))
+        with resumable(), progress_bar("replays", runner.replays_left) as advance:
+            comparison = runner.run(advance)
+        print_result(format_comparison(comparison))
+        write_report(report, comparison)
     raise typer.Exit(comparison.exit_status)
 
 
@@ -205,8 +206,8 @@ def _find_recordings(filters: RunFilterFlags, last: int | None) -> "list[Recordi
     from playhead.store.read import get_recording
     from playhead.store.runs import find_finished_runs
 
-    with open_store() as database:
-        run_ids = find_finished_runs(database, filters.run_filter(), last)
+    with open_store() as store:
+        run_ids = store.read(find_finished_runs, filters.run_filter(), last)
         if not run_ids:
             raise PlayheadError("no finished run matches, and replays do not count. `playhead runs` lists your runs.")
-        return [get_recording(database, run_id) for run_id in run_ids]
+        return [store.read(get_recording, run_id) for run_id in run_ids]

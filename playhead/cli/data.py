@@ -1,14 +1,12 @@
 """The commands that manage the store's contents: `export`, `import`, `delete` and `reindex`."""
 
-import os
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import load_home_and_config, open_store, stored_id
+from playhead.cli.inputs import get_server_url, open_store, stored_id
 from playhead.cli.options import (
     RUN_HELP,
     ConfigFileOption,
@@ -27,12 +25,8 @@ from playhead.render.terminal import (
 from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
-    from playhead.config.home import Home
-    from playhead.schemas.settings import Config
-    from playhead.store.database import Database
+    from playhead.operations.store import Store
 
-_GENERATED_RUN_ID = re.compile("[0-9a-f]{16}")
-_MIN_PREFIX_LENGTH = 4
 _MAX_RUNS_LISTED = 10
 
 _PrintTransferOption = Annotated[
@@ -153,6 +147,7 @@ def delete(
     tag: TagsOption = None,
     user: Annotated[str | None, typer.Option("--user", metavar="ID", help="Only runs of this end user.")] = None,
     session: Annotated[str | None, typer.Option("--session", metavar="ID", help="Only runs of this session.")] = None,
+    project: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs of this project.")] = None,
     until: Annotated[str | None, typer.Option(metavar="WHEN", help="Only runs that started before this time.")] = None,
     older_than: Annotated[
         str | None,
@@ -174,26 +169,28 @@ def delete(
     The calls in which a judge read a run are deleted with that run.
     """
     from playhead.analysis.formatting import format_count
+    from playhead.operations.actions import RunsToDelete, select_runs_to_delete
     from playhead.recorder.deletion import plan_deletion
-    from playhead.store.runs import find_runs_to_delete
 
     tags = tag or []
     filters = {"--user": user, "--session": session, "--until": until, "--older-than": older_than}
     _check_selection(names or [], tags, filters)
-    home, config = load_home_and_config()
-    run_names = _names_as_stored(names or [], tags, config)
-    user = _label_as_stored(user)
-    session = _label_as_stored(session)
+    selection = RunsToDelete(
+        names=names or [],
+        tags=tags,
+        user=_label_as_stored(user),
+        session=_label_as_stored(session),
+        until=until or "",
+        older_than=older_than or "",
+        project=project,
+    )
 
     # The store is closed again before the confirmation, which the user may leave unanswered.
-    with open_store() as database:
-        if run_names:
-            run_ids = list(dict.fromkeys(_resolve_strictly(database, name) for name in run_names))
-        else:
-            run_ids = find_runs_to_delete(database, tags, older_than or "", user, session, until or "")
-        plan = plan_deletion(database, run_ids, with_replays=replays)
+    with open_store() as store:
+        run_ids = store.perform(select_runs_to_delete, selection)
+        plan = store.read(plan_deletion, run_ids, with_replays=replays)
         if plan.deleted and not yes:
-            _print_runs(database, plan.deleted)
+            _print_runs(store, plan.deleted)
 
     if plan.deleted:
         if plan.replays_kept:
@@ -203,7 +200,7 @@ def delete(
             )
         if not yes:
             _confirm_deletion(format_count(len(plan.deleted), "run"))
-        _delete_runs(home, config, plan.deleted)
+        _delete_runs(plan.deleted)
     else:
         print_message("No run matches, so nothing was deleted.")
     if as_json:
@@ -235,40 +232,10 @@ def _label_as_stored(label: str | None) -> str:
     return stored
 
 
-def _names_as_stored(names: list[str], tags: list[str], config: "Config") -> list[str]:
-    """Redact the names as run ids were redacted when recorded.
-
-    A tag that redaction changes is refused, because its redacted form would match other people's runs too.
-    """
-    from playhead.journal.redaction import Redactor
-    from playhead.journal.scrub import Scrubber
-
-    scrubber = Scrubber(redactor=Redactor.from_settings(config.redact))
-    if any(scrubber.scrub_text(tag) != tag for tag in tags):
-        raise PlayheadError(
-            "your [redact] settings remove this tag's value before it is stored, so it cannot select runs. "
-            "Name the runs instead, and tag future runs with an id that is not redacted."
-        )
-    return [scrubber.scrub_run_id(name) for name in names]
-
-
-def _resolve_strictly(database: "Database", name: str) -> str:
-    """Return the id of the named run. Only a generated id may be shortened: job-1 must never delete job-12."""
-    from playhead.store.runs import get_summary, resolve_run
-
-    run = get_summary(database, resolve_run(database, name))
-    if name in (run.id, "last"):
-        return run.id
-    named_by_agent = run.labelled and run.command is None
-    if named_by_agent or not _GENERATED_RUN_ID.fullmatch(run.id) or len(name) < _MIN_PREFIX_LENGTH:
-        raise PlayheadError(f"there is no run '{name}'. If you mean '{run.id}', give its whole id.")
-    return run.id
-
-
-def _print_runs(database: "Database", run_ids: list[str]) -> None:
+def _print_runs(store: "Store", run_ids: list[str]) -> None:
     from playhead.store.runs import get_summary
 
-    runs = [get_summary(database, run_id) for run_id in run_ids[:_MAX_RUNS_LISTED]]
+    runs = [store.read(get_summary, run_id) for run_id in run_ids[:_MAX_RUNS_LISTED]]
     rows = [(run.id, format_local_time(run.started_at), run.shown_status, run.title) for run in runs]
     print_message(format_table(rows))
     if len(run_ids) > _MAX_RUNS_LISTED:
@@ -282,10 +249,11 @@ def _confirm_deletion(what: str) -> None:
         raise PlayheadError("nothing was deleted.")
 
 
-def _delete_runs(home: "Home", config: "Config", run_ids: list[str]) -> None:
-    from playhead.recorder.on_demand import delete_permanently
+def _delete_runs(run_ids: list[str]) -> None:
+    from playhead.operations.actions import delete_runs
 
-    files_are_gone = delete_permanently(home, config, run_ids)
+    with open_store() as store:
+        files_are_gone = store.perform(delete_runs, run_ids)
     if len(run_ids) == 1:
         print_message(f"Deleted run {run_ids[0]}.")
     else:
@@ -306,33 +274,26 @@ def reindex(
     is running.
     """
     from playhead.analysis.formatting import format_count
-    from playhead.config.home import Home
-    from playhead.config.load import load_config
-    from playhead.journal.entries import ReindexEntry
-    from playhead.recorder.interventions import append_to_journal
-    from playhead.recorder.on_demand import open_synced_store
+    from playhead.operations.actions import reindex_runs
     from playhead.recorder.reindex import iter_run_groups
     from playhead.store.runs import get_verdicts, resolve_run
 
-    home = Home.find(os.environ)
-    config = load_config(home, os.environ, config_file)
-    with open_synced_store(home, config) as store:
-        database = store.database
-        selected = {resolve_run(database, name) for name in names} if names else None
-        batches = list(iter_run_groups(database, selected))
+    if config_file and get_server_url():
+        raise PlayheadError("PLAYHEAD_SERVER is set, and a server reindexes with its own settings. Leave --config out.")
+    is_complete = True
+    with open_store(config_file) as store:
+        selected = {store.read(resolve_run, name) for name in names} if names else None
+        batches = list(store.read(iter_run_groups, selected))
         total = sum(map(len, batches))
-        before = get_verdicts(database)
-        damaged_before = store.folder.count_damaged()
-
+        before = store.read(get_verdicts)
         with progress_bar("runs", total) as advance:
             for batch in batches:
-                append_to_journal(home, ReindexEntry(batch, config.prices, config.rules))
-                store.catch_up(patient=True)
+                is_complete &= store.perform(reindex_runs, batch)
                 for _ in batch:
                     advance()
-        after = get_verdicts(database)
+        after = store.read(get_verdicts)
 
-    if store.folder.count_damaged() > damaged_before:
+    if not is_complete:
         raise PlayheadError(
             "a bug in Playhead kept some runs from being analyzed, so they are unchanged. "
             "Reindex runs by name to find out which."

@@ -1,12 +1,18 @@
 """The `playhead doctor` command. The checks themselves are in `checks.py`."""
 
+import os
 from collections import Counter
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from playhead.cli.inputs import get_server_url, open_store
 from playhead.cli.options import ListenFlags, SettingsFlags
 from playhead.render.terminal import print_json, print_result
+from playhead.schemas.errors import PlayheadError
+
+if TYPE_CHECKING:
+    from playhead.cli.checks import Check
 
 
 def doctor(
@@ -28,6 +34,8 @@ def doctor(
     only if that has no tables yet. It sends each upstream's host one `GET /` with no API key, so it costs nothing and
     does not check your keys.
 
+    With PLAYHEAD_SERVER, it checks only that server and your key.
+
     Exits with 1 if it finds a problem, and with 0 if it finds only warnings or nothing.
     """
     from playhead.analysis.formatting import format_count
@@ -36,7 +44,8 @@ def doctor(
     settings.upstream_urls()  # a malformed flag is a usage error, not something to diagnose
 
     checks = []
-    for check in run_checks(listen, settings, offline):
+    has_server = os.environ.get("PLAYHEAD_SERVER", "").strip()
+    for check in [_check_server()] if has_server else run_checks(listen, settings, offline):
         checks.append(check)
         if not as_json:
             print_result(f"{check.state:<8} {check.topic:<10} {check.message}")
@@ -48,3 +57,16 @@ def doctor(
         print_result(f"\n{format_count(counts['problem'], 'problem')}, {format_count(counts['warning'], 'warning')}")
     if counts["problem"]:
         raise typer.Exit(1)
+
+
+def _check_server() -> "Check":
+    from playhead.cli.checks import Check
+    from playhead.operations.actions import get_caller
+
+    try:
+        with open_store() as store:
+            caller = store.perform(get_caller)
+    except PlayheadError as error:
+        return Check("server", "problem", str(error))
+    reach = f"the project {caller.project}" if caller.project else "every project"
+    return Check("server", "ok", f"{get_server_url()} knows you as {caller.name}: {caller.role} in {reach}")

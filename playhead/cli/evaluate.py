@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
+from playhead.cli.inputs import open_store
 from playhead.cli.options import AsJsonOption, BudgetOption, JobsOption, Repeated, RunFilterFlags, SettingsFlags
 from playhead.cli.signals import resumable
+from playhead.cli.staging import recording_to_store
 from playhead.render.terminal import print_json, print_message, print_result, progress_bar
 from playhead.schemas.errors import PlayheadError
 
@@ -19,10 +21,10 @@ if TYPE_CHECKING:
     from playhead.evals.online.budget import JudgeBudget
     from playhead.evals.online.runner import EvaluationRunner
     from playhead.formats.recording import Recording
+    from playhead.operations.store import Store
     from playhead.schemas.evaluations import EvaluationRow
     from playhead.schemas.runs import RunSummary
     from playhead.schemas.settings import Config
-    from playhead.store.database import Database
 
 _DEFAULT_JOBS = 4
 
@@ -63,11 +65,9 @@ def evaluate(
     Exits with 1 if any score is a failure, else with 3 if an evaluator gave no verdict, and otherwise with 0. Scores
     that were kept count too, unless a person has given the opposite verdict.
     """
-    from playhead.config.home import Home
     from playhead.evals.online.backfill import Backfill
     from playhead.evals.online.runner import EvaluationRunner
     from playhead.journal.writer import JournalWriter
-    from playhead.recorder.on_demand import current_store
     from playhead.render.evaluation_text import format_evaluations
     from playhead.replay.engine.engine import live_config
     from playhead.schemas.evaluations import EvaluationReport
@@ -75,20 +75,23 @@ def evaluate(
 
     if selection.runs and (filters.is_given or selection.last):
         raise PlayheadError("name the runs, or choose them with filters such as --tag and --since, but not both.")
-    home = Home.find(os.environ)
-    config = live_config(settings.replay_context())
+    context = settings.replay_context()
+    config = live_config(context)
     names = _choose_evaluators(config, selection.evaluator)
 
     def load_recordings(runs: Sequence[str]) -> "dict[str, Recording]":
-        with current_store(home, config) as database:
-            return get_recordings(database, runs, verify=False)
+        with open_store(settings.config_file) as store:
+            return store.read(get_recordings, runs, verify=False)
 
     with contextlib.ExitStack() as cleanup:
-        journal = None if dry_run else cleanup.enter_context(JournalWriter(home))
+        journal = None
+        if not dry_run:
+            home = cleanup.enter_context(recording_to_store(context)).home
+            journal = cleanup.enter_context(JournalWriter(home))
         runners = [EvaluationRunner(name, config, os.environ, journal) for name in names]
-        with current_store(home, config) as database:
-            planned, kept = _plan(database, runners, _find_runs(database, selection, filters), selection)
-            budgets = _load_budgets(database, runners, budget)
+        with open_store(settings.config_file) as store:
+            planned, kept = _plan(store, runners, _find_runs(store, selection, filters), selection)
+            budgets = _load_budgets(store, runners, budget)
         backfill = Backfill(runners, planned, load_recordings)
         if dry_run:
             _print_estimate(backfill, config, kept, as_json)
@@ -110,16 +113,16 @@ def _choose_evaluators(config: "Config", wanted: Repeated) -> list[str]:
     return list(dict.fromkeys(wanted or config.evaluators))
 
 
-def _find_runs(database: "Database", selection: SelectionFlags, filters: RunFilterFlags) -> "list[RunSummary]":
+def _find_runs(store: "Store", selection: SelectionFlags, filters: RunFilterFlags) -> "list[RunSummary]":
     """Return the runs that were named, or those that match the filters, newest first."""
     from playhead.schemas.runs import JUDGE_TAG
     from playhead.store.runs import find_finished_runs, get_summaries, resolve_run
 
     if selection.runs:
-        run_ids = list(dict.fromkeys(resolve_run(database, name) for name in selection.runs))
+        run_ids = list(dict.fromkeys(store.read(resolve_run, name) for name in selection.runs))
     else:
-        run_ids = find_finished_runs(database, filters.run_filter(), selection.last)
-    runs = sorted(get_summaries(database, run_ids), key=lambda run: run.started_at, reverse=True)
+        run_ids = store.read(find_finished_runs, filters.run_filter(), selection.last)
+    runs = sorted(store.read(get_summaries, run_ids), key=lambda run: run.started_at, reverse=True)
 
     for run in runs:
         if selection.runs and JUDGE_TAG in run.tags:
@@ -131,20 +134,19 @@ def _find_runs(database: "Database", selection: SelectionFlags, filters: RunFilt
 
 
 def _plan(
-    database: "Database", runners: "Sequence[EvaluationRunner]", runs: "Sequence[RunSummary]", selection: SelectionFlags
+    store: "Store", runners: "Sequence[EvaluationRunner]", runs: "Sequence[RunSummary]", selection: SelectionFlags
 ) -> "tuple[list[PlannedEvaluation], list[EvaluationRow]]":
     """Return the evaluations to make, and the earlier scores that still hold."""
     from playhead.evals.online.backfill import PlannedEvaluation
     from playhead.evals.online.selection import AttemptHistory, count_final_steps
-    from playhead.store.evaluations import EvaluationQueries
+    from playhead.operations.evaluations import get_attempts
 
-    queries = EvaluationQueries(database)
     may_keep = not (selection.runs or selection.fresh)
     planned = []
     kept = []
     for runner in runners:
         chosen = _choose_runs(runner, runs, selection)
-        attempts = queries.get_attempts(runner.name, [run.id for run in chosen])
+        attempts = store.read(get_attempts, runner.name, [run.id for run in chosen])
         scored_runs = []
         for run in chosen:
             history = AttemptHistory(attempts[run.id], count_final_steps(run))
@@ -152,7 +154,7 @@ def _plan(
                 scored_runs.append(run.id)
             else:
                 planned.append(PlannedEvaluation(runner, run.id, history))
-        kept += _load_scores(database, runner.name, scored_runs)
+        kept += _load_scores(store, runner.name, scored_runs)
     if selection.runs and not planned:
         raise PlayheadError("no evaluator is for a run with those tags. To apply one anyway, add --evaluator NAME.")
     return planned, kept
@@ -176,7 +178,7 @@ def _choose_runs(
     return sampled
 
 
-def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[EvaluationRow]":
+def _load_scores(store: "Store", name: str, runs: Sequence[str]) -> "list[EvaluationRow]":
     """Return an evaluator's scores of these runs, without those that a person has removed or reversed."""
     from playhead.evals.online.runner import find_run_score
     from playhead.schemas.evaluations import EvaluationRow
@@ -184,7 +186,7 @@ def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[
     from playhead.store.read import get_events
 
     events: dict[str, list[Event]] = {run: [] for run in runs}
-    for event in get_events(database, runs):
+    for event in store.read(get_events, runs):
         events[event.run or ""].append(event)
     rows = []
     for run in runs:
@@ -199,18 +201,18 @@ def _load_scores(database: "Database", name: str, runs: Sequence[str]) -> "list[
 
 
 def _load_budgets(
-    database: "Database", runners: "Sequence[EvaluationRunner]", ceiling: float | None
+    store: "Store", runners: "Sequence[EvaluationRunner]", ceiling: float | None
 ) -> "dict[str, JudgeBudget]":
     """Return each evaluator's budget: a share in --budget, or else what is left of its `day_budget_usd`."""
     from playhead.evals.online.budget import JudgeBudget, start_of_day
-    from playhead.store.evaluations import EvaluationQueries
+    from playhead.operations.evaluations import get_spending
 
     if ceiling is not None:
         return dict.fromkeys((runner.name for runner in runners), JudgeBudget("--budget", ceiling))
     budgets = {}
     for runner in runners:
         if runner.settings.day_budget_usd is not None:
-            spent = EvaluationQueries(database).get_spending(runner.name, start_of_day())
+            spent = store.read(get_spending, runner.name, start_of_day())
             budgets[runner.name] = JudgeBudget("day_budget_usd", runner.settings.day_budget_usd, spent)
     return budgets
 

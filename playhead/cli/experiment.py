@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import open_store
+from playhead.cli.inputs import get_server_url, open_store
 from playhead.cli.options import (
     AllowToolOption,
     AsJsonOption,
@@ -23,6 +23,7 @@ from playhead.cli.options import (
 )
 from playhead.cli.outputs import check_outputs, write_file, write_report
 from playhead.cli.signals import handle_stop_signals
+from playhead.cli.staging import recording_to_store
 from playhead.render.terminal import print_json, print_message, print_result, print_warning, progress_bar
 from playhead.schemas.errors import PlayheadError
 
@@ -71,33 +72,35 @@ def experiment(
     from playhead.evals.experiments.runner import ExperimentRunner
     from playhead.render.experiment_text import format_opening
 
-    prepared = Experiment(file, settings.replay_context(settings.config_file or _find_settings_file(file)))
-    check_outputs({"--report": report, "--markdown": markdown}, [file, prepared.tasks_path])
-    options = _build_options(prepared, jobs, budget, limit)
-    for warning in prepared.task_set.warnings:
-        print_warning(warning)
+    context = settings.replay_context(settings.config_file or _find_settings_file(file))
+    with recording_to_store(context, is_needed=not dry_run) as context:
+        prepared = Experiment(file, context)
+        check_outputs({"--report": report, "--markdown": markdown}, [file, prepared.tasks_path])
+        options = _build_options(prepared, jobs, budget, limit)
+        for warning in prepared.task_set.warnings:
+            print_warning(warning)
 
-    refusal = prepared.explain_unallowed_tools(allow_tool or ())
-    if dry_run:
+        refusal = prepared.explain_unallowed_tools(allow_tool or ())
+        if dry_run:
+            if refusal:
+                print_warning(refusal)
+            _show_forecast(prepared, options, fresh, report, as_json)
+            return
         if refusal:
-            print_warning(refusal)
-        _show_forecast(prepared, options, fresh, report, as_json)
-        return
-    if refusal:
-        raise PlayheadError(f"the experiment was not started: {refusal}")
+            raise PlayheadError(f"the experiment was not started: {refusal}")
 
-    with lock_experiment(prepared):
-        progress = ExperimentProgress(prepared, fresh)
-        runner = ExperimentRunner(prepared, progress, options)
-        print_message(format_opening(prepared, progress, options))
-        for change in progress.new_changes:
-            print_warning(change)
-        signals = _StopSignals(runner)
-        with progress_bar("trials", runner.trials_left) as advance:
-            result = runner.run(_TrialReporter(prepared.measure is not None, advance).report)
+        with lock_experiment(prepared):
+            progress = ExperimentProgress(prepared, fresh)
+            runner = ExperimentRunner(prepared, progress, options)
+            print_message(format_opening(prepared, progress, options))
+            for change in progress.new_changes:
+                print_warning(change)
+            signals = _StopSignals(runner)
+            with progress_bar("trials", runner.trials_left) as advance:
+                result = runner.run(_TrialReporter(prepared.measure is not None, advance).report)
 
-    if result.trials or not runner.problem:
-        _show_report(result, report, markdown, as_json)
+        if result.trials or not runner.problem:
+            _show_report(result, report, markdown, as_json)
     if runner.problem:
         raise PlayheadError(runner.problem)
     if signals.first and not result.complete:
@@ -130,7 +133,7 @@ def _build_options(
 
     if prepared.file.reset:  # a reset would disturb any other running trial
         jobs = 1
-    dashboard_url = prepared.dashboard_url or get_dashboard_url(prepared.context.home)
+    dashboard_url = get_server_url() or prepared.dashboard_url or get_dashboard_url(prepared.context.home)
     return ExperimentOptions(
         jobs=jobs or prepared.file.jobs,
         budget=budget or prepared.file.budget_usd,
@@ -158,12 +161,12 @@ def _read_recent_runs(prepared: "Experiment") -> "list[RunSummary]":
     from playhead.store.filters import RunFilter
     from playhead.store.runs import list_runs
 
-    has_recorded_anything = prepared.context.home.journal.exists() or prepared.config.store.url
+    has_recorded_anything = prepared.context.home.journal.exists() or prepared.config.store.url or get_server_url()
     if not has_recorded_anything:
         return []
     try:
-        with open_store() as database:
-            return list_runs(database, RunFilter(limit=_RECENT_RUNS, real=True)).runs
+        with open_store() as store:
+            return store.read(list_runs, RunFilter(limit=_RECENT_RUNS, real=True)).runs
     except PlayheadError as error:
         print_warning(f"recorded runs are left out of the estimate: {error}")
         return []

@@ -15,12 +15,12 @@ from playhead.evals.suites.needs import find_needs
 from playhead.formats.files import atomic_write, check_writable, read_lines
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, starts_like_a_tape, write_tape
+from playhead.operations.transfer import get_exportable
 from playhead.render.terminal import print_message, print_warning, progress_bar
 from playhead.replay.options import ReplayContext
 from playhead.replay.recordings import (
     Cleaned,
     RemovedSecret,
-    apply_redaction,
     check_playable,
     mark_as_cleaned,
     read_ended_run,
@@ -33,7 +33,6 @@ from playhead.schemas.settings import Config, Preset, RedactSettings, pattern_pr
 from playhead.store.filters import RunFilter
 from playhead.store.read import get_run
 from playhead.store.runs import find_finished_runs, resolve_run
-from playhead.store.versions import get_playable
 from playhead.wire.values import as_dict
 
 _PRESETS: tuple[Preset, ...] = get_args(Preset)
@@ -47,9 +46,9 @@ def export_run(
     tapes_folder = (suite_path or Path()).parent / "tapes"
     _check_export_paths(output, suite_path, tapes_folder)
     suite = SuiteEditor(suite_path) if suite_path else None
-    with open_store() as database:
-        run = get_run(database, resolve_run(database, name, replays=suite is None))
-        recording = get_playable(database, run.id)
+    with open_store() as store:
+        run = store.read(get_run, store.read(resolve_run, name, replays=suite is None))
+        recording = store.perform(get_exportable, run.id)
     numbers = step_numbers(recording)
 
     if suite:
@@ -57,9 +56,6 @@ def export_run(
         recording = _redact(recording, [*redact, "keys"])  # a suite's tapes end up in version control
     elif redact:
         recording = _redact(recording, redact)
-    else:
-        _, config = load_home_and_config()
-        recording = apply_redaction(recording, config.redact)  # it may have been stored under other settings
 
     tape = output or tapes_folder / f"{tape_name(recording.run)}.jsonl"
     tape.parent.mkdir(exist_ok=True)
@@ -242,13 +238,13 @@ def _read_for_sharing(
     settings = _redaction_settings([*redact, "keys"])
     mark = Cleaned(settings.presets, len(_requested_patterns(redact)))
     removed_count = 0
-    with open_store() as database:
-        run_ids = find_finished_runs(database, wanted, limit)
+    with open_store() as store:
+        run_ids = store.read(find_finished_runs, wanted, limit)
         if not run_ids:
             raise PlayheadError("no finished run matches, so nothing was written. Try the filters on `playhead runs`.")
         with progress_bar("runs", len(run_ids)) as advance:
             for run_id in reversed(run_ids):
-                recording = get_playable(database, run_id)
+                recording = store.perform(get_exportable, run_id)
                 cleaned, removed = remove_secrets(recording, settings, os.environ)
                 removed_count += len(removed)
                 yield mark_as_cleaned(cleaned, mark), step_numbers(recording)

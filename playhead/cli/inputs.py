@@ -5,18 +5,19 @@ The store's modules are slow to import, so each function imports them when it ne
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from playhead.formats.recording import Recording
 from playhead.formats.tape import TAPE_SUFFIXES, read_tape
+from playhead.operations.address import find_server_url
 from playhead.schemas.errors import NotFoundError, PlayheadError
 
 if TYPE_CHECKING:
     from playhead.config.home import Home
+    from playhead.operations.store import Store
     from playhead.schemas.settings import Config
-    from playhead.store.database import Database
 
 
 def load_home_and_config() -> "tuple[Home, Config]":
@@ -28,26 +29,38 @@ def load_home_and_config() -> "tuple[Home, Config]":
     return home, load_config(home, os.environ)
 
 
-def open_store() -> "AbstractContextManager[Database]":
-    """Open the store, with everything in it that has been recorded so far.
+def get_server_url() -> str | None:
+    """Return the URL of the server whose store the commands use, or None if they use this machine's."""
+    return find_server_url(os.environ)
 
-    With no `serve` running, this holds the store's lock. Close it before anything that waits for the user.
+
+def open_store(config_file: Path | None = None) -> "AbstractContextManager[Store]":
+    """Open the store of `PLAYHEAD_SERVER` or else of this machine, with everything that has been recorded so far.
+
+    With no `serve` running, this machine's store holds a lock. Close it before anything that waits for the user.
     """
-    from playhead.recorder.on_demand import current_store
+    if url := get_server_url():
+        from playhead.operations.server import ServerStore
+        from playhead.proxy.access import read_token
 
-    home, config = load_home_and_config()
-    return current_store(home, config)
+        return closing(ServerStore(url, read_token(os.environ)))
+
+    from playhead.config.home import Home
+    from playhead.config.load import load_config
+    from playhead.operations.local import LocalStore
+
+    home = Home.find(os.environ)
+    return closing(LocalStore(home, load_config(home, os.environ, config_file)))
 
 
 def stored_id(label: str) -> str:
-    """Return the id of a run, a user or a session as it is stored, once the user's [redact] settings have applied."""
-    from playhead.journal.redaction import Redactor
-    from playhead.journal.scrub import Scrubber
-
+    """Return the id of a user or a session as it is stored, once the store's [redact] settings have applied."""
     if not label:
         return label
-    _, config = load_home_and_config()
-    return Scrubber(redactor=Redactor.from_settings(config.redact)).scrub_name(label)
+    from playhead.operations.actions import get_stored_label
+
+    with open_store() as store:
+        return store.perform(get_stored_label, label)
 
 
 def is_tape_source(source: str) -> bool:
@@ -61,17 +74,17 @@ def read_sources(sources: Sequence[str], replays: bool = False) -> list[Recordin
     """Read each tape or stored run. `last` skips replays, unless `replays` is set."""
     if all(map(is_tape_source, sources)):
         return [read_tape(Path(source)) for source in sources]
-    with open_store() as database:
-        return [_read_source(database, source, replays) for source in sources]
+    with open_store() as store:
+        return [_read_source(store, source, replays) for source in sources]
 
 
-def _read_source(database: "Database", source: str, replays: bool) -> Recording:
+def _read_source(store: "Store", source: str, replays: bool) -> Recording:
     from playhead.store.runs import resolve_run
     from playhead.store.versions import get_playable
 
     if is_tape_source(source):
         return read_tape(Path(source))
     try:
-        return get_playable(database, resolve_run(database, source, replays))
+        return store.read(get_playable, store.read(resolve_run, source, replays))
     except NotFoundError as error:
         raise PlayheadError(f"there is no file {source}, and {error}") from None

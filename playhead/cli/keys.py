@@ -1,10 +1,10 @@
 """The `keys` commands."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from playhead.cli.inputs import load_home_and_config
+from playhead.cli.inputs import open_store
 from playhead.cli.options import AsJsonOption
 from playhead.render.terminal import (
     format_local_time,
@@ -14,11 +14,8 @@ from playhead.render.terminal import (
     print_result,
     print_warning,
 )
-from playhead.schemas.callers import OWNER, Role
+from playhead.schemas.callers import Role
 from playhead.schemas.keys import KeySummary, NewKey
-
-if TYPE_CHECKING:
-    from playhead.recorder.keys import KeyManager
 
 HELP = "Create, list and revoke the keys of a shared server."
 
@@ -48,7 +45,10 @@ def create(
 
     Playhead keeps only the key's hash. A project exists as soon as a key names it.
     """
-    created = _open_keys().create(NewKey(name, role, project, day_budget, month_budget))
+    from playhead.operations.keys import create_key
+
+    with open_store() as store:
+        created = store.perform(create_key, NewKey(name, role, project, day_budget, month_budget))
     if as_json:
         print_json(created)
     else:
@@ -63,7 +63,10 @@ def create(
 
 def list_(as_json: AsJsonOption = False) -> None:
     """List the keys, with their roles, projects and budgets."""
-    listed = _open_keys().summarize()
+    from playhead.operations.keys import list_keys
+
+    with open_store() as store:
+        listed = store.perform(list_keys)
     if as_json:
         print_json(listed)
     elif listed.keys:
@@ -86,19 +89,16 @@ def revoke(
 
     Every instance refuses it within seconds. Calls in flight finish, and its runs stay. Its name is free for a new key.
     """
-    revoked = _open_keys().revoke(name, project)
+    from playhead.operations.keys import revoke_key
+
+    with open_store() as store:
+        revoked = store.perform(revoke_key, name, project)
     if as_json:
         print_json(revoked)
     else:
         print_message(f"Revoked the key {revoked.name} of the project {revoked.project}.")
     if revoked.warning:
         print_warning(revoked.warning)
-
-
-def _open_keys() -> "KeyManager":
-    from playhead.recorder.keys import KeyManager
-
-    return KeyManager(*load_home_and_config(), OWNER)
 
 
 def _format_row(key: KeySummary) -> list[str]:

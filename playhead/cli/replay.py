@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store, read_sources
+from playhead.cli.inputs import get_server_url, is_tape_source, load_home_and_config, open_store, read_sources
 from playhead.cli.options import (
     MODEL_HELP,
     SOURCE_HELP,
@@ -26,7 +26,9 @@ from playhead.cli.options import (
     SourceArgument,
 )
 from playhead.cli.outputs import check_outputs, write_report
+from playhead.cli.staging import keep_as_tape
 from playhead.render.terminal import print_json, print_message, print_result, print_warning
+from playhead.schemas.errors import PlayheadError
 
 if TYPE_CHECKING:
     from playhead.formats.recording import Recording
@@ -132,13 +134,17 @@ def replay(
     for warning in agent.warnings:
         print_warning(warning)
 
-    is_stored = options.is_live or not is_tape_source(source)
+    is_kept = options.is_live or not is_tape_source(source)
+    has_server = get_server_url() is not None
+    # A live replay is journaled in any case, since a crash would lose what it has paid for.
+    is_stored = options.is_live or (is_kept and not has_server)
     with open_journal(agent, context, is_stored) as journal:
         judged = replay_and_judge(agent, journal) if repeat == 1 else _RepeatedReplay(agent, journal).run(repeat)
 
     if not command:  # a command prints its own answers
         _print_answers(judged)
-    print_message(format_replay(judged, source))
+    tape = keep_as_tape(judged.result.recording) if is_kept and has_server else None
+    print_message(format_replay(judged, source, tape))
     write_report(report, judged.report)
     if save:
         _save(judged, save, recording, source)
@@ -152,16 +158,15 @@ def with_tool_examples(
     if "tools" not in options.simulate:
         return context
     home, config = load_home_and_config()
-    if not (config.store.url or home.store.exists() or home.journal.exists()):
+    if not (get_server_url() or config.store.url or home.store.exists() or home.journal.exists()):
         return context
 
-    from playhead.store.database import StoreError
     from playhead.store.tool_examples import find_tool_examples
 
     try:
-        with open_store() as database:
-            return dataclasses.replace(context, other_runs=find_tool_examples(database, recordings))
-    except StoreError as error:
+        with open_store() as store:
+            return dataclasses.replace(context, other_runs=store.read(find_tool_examples, recordings))
+    except PlayheadError as error:
         print_warning(f"the simulator gets no results from other runs, because the store cannot be read: {error}")
         return context
 

@@ -17,8 +17,8 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.runs import JUDGE_TAG
 
 if TYPE_CHECKING:
+    from playhead.operations.store import Store
     from playhead.schemas.settings import Config
-    from playhead.store.database import Database
 
 
 def route(
@@ -76,19 +76,19 @@ def _read_recordings(sources: list[str], filters: RunFilterFlags) -> Iterator[Re
     if not (run_names or filters.is_given):
         return
 
-    with open_store() as database:
-        run_ids = [resolve_run(database, name, replays=False) for name in run_names]
+    with open_store() as store:
+        run_ids = [store.read(resolve_run, name, replays=False) for name in run_names]
         if filters.is_given:
-            run_ids += _find_matching_runs(database, filters)
+            run_ids += _find_matching_runs(store, filters)
         for run_id in dict.fromkeys(run_ids):
-            yield get_recording(database, run_id, verify=False)
+            yield store.read(get_recording, run_id, verify=False)
 
 
-def _find_matching_runs(database: "Database", filters: RunFilterFlags) -> list[str]:
+def _find_matching_runs(store: "Store", filters: RunFilterFlags) -> list[str]:
     from playhead.store.filters import MAX_RUNS
     from playhead.store.runs import list_runs
 
-    page = list_runs(database, filters.run_filter(limit=MAX_RUNS))
+    page = store.read(list_runs, filters.run_filter(limit=MAX_RUNS))
     if page.next:
         print_warning(f"more than {MAX_RUNS:,} runs match, so Playhead uses only the newest {MAX_RUNS:,}.")
     return [run.id for run in page.runs if JUDGE_TAG not in run.tags]  # A judge's call is never routed.
@@ -109,8 +109,8 @@ def policies(
         _show_policy(version, as_json)
         return
 
-    with open_store() as database:
-        found = list_policies(database)
+    with open_store() as store:
+        found = store.read(list_policies)
     if as_json:
         print_json({"policies": found})
     elif found:
@@ -122,8 +122,8 @@ def policies(
 def _show_policy(version: str, as_json: bool) -> None:
     from playhead.store.read import get_policy
 
-    with open_store() as database:
-        policy = get_policy(database, version)
+    with open_store() as store:
+        policy = store.read(get_policy, version)
     if as_json:
         print_json(policy)
     elif policy.text is None:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from playhead.cli.inputs import get_server_url
 from playhead.cli.options import CommandArgument, Repeated, SettingsFlags
+from playhead.cli.staging import keep_as_tape
 from playhead.render.terminal import print_message, print_warning
 from playhead.schemas.errors import PlayheadError
 
@@ -73,6 +75,7 @@ def run(
     check_command(command, "playhead run -- python agent.py")
     if save:
         check_tape_path(save)
+    get_server_url()  # A mistake in it must show before the command runs.
 
     home = Home.find(os.environ)
     overridden = settings.upstream_urls()
@@ -146,16 +149,20 @@ def _finish(
 ) -> None:
     """Save the tape if one was asked for, suggest what to do next, and exit as the command did."""
     from playhead.formats.tape import starts_like_a_tape
-    from playhead.render.run_text import format_next_commands
+    from playhead.render.run_text import format_next_commands, format_next_commands_for_tape
 
     recording = result.recording
+    server_url = get_server_url()
     if tape and result.was_interrupted and starts_like_a_tape(tape):
         print_message(f"  kept   {tape} as it was, since this run was interrupted")
-        print_message(f"         to save this run too: playhead export {recording.run} -o TAPE")
+        if not server_url:
+            print_message(f"         to save this run too: playhead export {recording.run} -o TAPE")
         tape = None
     if tape:
         _save_tape(recording, recorded_run.numbers, tape)
-    if len(recording):
+    if len(recording) and server_url:
+        print_message(format_next_commands_for_tape(tape or keep_as_tape(recording), server_url))
+    elif len(recording):
         print_message(format_next_commands(recording.run, tape, scrubber.scrub_command(command)))
     raise typer.Exit(result.exit_code)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from playhead.cli.inputs import is_tape_source, load_home_and_config, open_store
+from playhead.cli.inputs import is_tape_source, open_store
 from playhead.cli.options import (
     AsJsonOption,
     CursorOption,
@@ -18,6 +18,7 @@ from playhead.cli.options import (
 )
 from playhead.render.terminal import print_json, print_message, print_result, print_warning
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.projects import without_project
 
 if TYPE_CHECKING:
     from playhead.formats.recording import Recording
@@ -43,13 +44,13 @@ def runs(
     from playhead.store.runs import add_total, list_runs
 
     run_filter = filters.run_filter(limit=limit, cursor=cursor)
-    with open_store() as database:
-        everything = list_runs(database, run_filter)
+    with open_store() as store:
+        everything = store.read(list_runs, run_filter)
         page = everything
         if as_json:
-            page = add_total(database, run_filter, page)
+            page = store.read(add_total, run_filter, page)
         elif not filters.tag:
-            page = list_runs(database, dataclasses.replace(run_filter, batches=False))
+            page = store.read(list_runs, dataclasses.replace(run_filter, batches=False))
 
     if {run.id for run in everything.runs} - {run.id for run in page.runs}:
         print_message("Trials, judges and batches of replays are hidden. Use --tag experiment, comparison or why.")
@@ -122,11 +123,11 @@ def _read_stored_run(name: str, with_recording: bool) -> "tuple[Run, Recording |
     from playhead.store.read import get_recording, get_run
     from playhead.store.runs import resolve_run
 
-    with open_store() as database:
-        run = get_run(database, resolve_run(database, name))
+    with open_store() as store:
+        run = store.read(get_run, store.read(resolve_run, name))
         if not with_recording:
             return run, None
-        return run, get_recording(database, run.id, verify=False)
+        return run, store.read(get_recording, run.id, verify=False)
 
 
 def score(
@@ -157,7 +158,7 @@ def score(
     """
     from playhead.analysis.formatting import format_ineffective_pass
     from playhead.analysis.step_transcript import find_step
-    from playhead.recorder.interventions import record_score, remove_score
+    from playhead.operations.actions import remove_score, score_run
     from playhead.store.read import get_run
     from playhead.store.runs import resolve_run
 
@@ -166,23 +167,21 @@ def score(
         raise PlayheadError(
             'give --pass, --fail, --value or --remove, as in: playhead score last --fail --note "wrong city"'
         )
-    with open_store() as database:
-        run = get_run(database, resolve_run(database, run_name))
-    step_id = None if step is None else find_step(run, step).id
-    subject = f"step {run.numbers[step_id]} of run {run.id}" if step_id else f"run {run.id}"
+    with open_store() as store:
+        run = store.read(get_run, store.read(resolve_run, run_name))
+        step_id = None if step is None else find_step(run, step).id
+        subject = f"step {run.numbers[step_id]} of run {run.id}" if step_id else f"run {run.id}"
+        if remove:
+            store.perform(remove_score, run.id, _build_removal(run, name, step_id))
+            done = f"Removed the score '{name}' from {subject}."
+        else:
+            verdict = passed if passed or failed else None
+            store.perform(score_run, run.id, _build_score(verdict, name, note, value, step_id))
+            outcome = {True: "as passed", False: "as failed", None: f"with the value {value}"}[verdict]
+            done = f"Scored {subject} {outcome}."
 
-    home, config = load_home_and_config()
-    if remove:
-        remove_score(home, run.id, _build_removal(run, name, step_id), config.redact)
-        done = f"Removed the score '{name}' from {subject}."
-    else:
-        verdict = passed if passed or failed else None
-        record_score(home, run.id, _build_score(verdict, name, note, value, step_id), config.redact)
-        outcome = {True: "as passed", False: "as failed", None: f"with the value {value}"}[verdict]
-        done = f"Scored {subject} {outcome}."
-
-    with open_store() as database:  # Opening it again takes in the change.
-        run = get_run(database, run.id)
+    with open_store() as store:  # Opening it again takes in the change.
+        run = store.read(get_run, run.id)
     print_message(f"{done} The run's status is now {run.shown_status}.")
     if passed and (remark := format_ineffective_pass(run)):
         print_message(f"{remark} To choose one, give --name and --step.")
@@ -223,8 +222,9 @@ def stop(
     If the agent chose the run's id, give the whole id, so that `job-1` never stops `job-12`. To let the run continue,
     use `playhead resolve --resume`.
     """
+    from playhead.operations.actions import stop_run
     from playhead.proxy.transports.limits import how_to_resume
-    from playhead.recorder.interventions import stop_run, why_it_cannot_stop
+    from playhead.recorder.interventions import why_it_cannot_stop
 
     run = _find_run(name)
     run_id = name
@@ -233,8 +233,8 @@ def stop(
         if problem := why_it_cannot_stop(run):
             raise PlayheadError(problem)
 
-    home, config = load_home_and_config()
-    stop_run(home, run_id, note, config.redact)
+    with open_store() as store:
+        store.perform(stop_run, run_id, note)
     print_message(f"Stopped run {run_id}. Playhead cancels its calls and refuses new ones. {how_to_resume(run_id)}")
     if as_json:
         _print_updated_run(run)
@@ -252,15 +252,15 @@ def resolve(
 
     The run then leaves the list of runs that need a person. A stopped run stays stopped, unless you add --resume.
     """
-    from playhead.recorder import interventions
+    from playhead.operations.actions import resolve_by_person
 
     if not note.strip():
         raise PlayheadError('give a note, as in: playhead resolve last --note "refunded by hand"')
     run = _find_run(name)
     run_id = run.id if run else name
 
-    home, config = load_home_and_config()
-    interventions.resolve(home, run_id, note, resume, config.redact)
+    with open_store() as store:
+        store.perform(resolve_by_person, run_id, note, resume)
     if resume:
         print_message(f"Resolved run {run_id}. It can now continue.")
     elif run and run.stopped:
@@ -278,15 +278,15 @@ def _find_run(name: str) -> "RunSummary | None":
     from playhead.store.runs import get_summary, resolve_run
 
     try:
-        with open_store() as database:
-            run = get_summary(database, resolve_run(database, name))
+        with open_store() as store:
+            run = store.read(get_summary, store.read(resolve_run, name))
     except StoreError as error:
         if find_run_id_problem(name):
             raise
         print_warning(f"{error}\nPlayhead cannot look up the run, so it assumes that '{name}' is the whole id.")
         return None
 
-    is_prefix = name not in (run.id, "last")
+    is_prefix = name not in (run.id, without_project(run.id), "last")
     named_by_agent = run.labelled and run.command is None
     if is_prefix and named_by_agent:  # job-1 must not stop job-12
         raise PlayheadError(f"there is no run '{name}'. If you mean '{run.id}', give its whole label.")

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from playhead.cli.inputs import open_store, stored_id
-from playhead.cli.options import AsJsonOption, SessionOption, SinceOption, TagsOption, UntilOption, UserOption
+from playhead.cli.options import (
+    AsJsonOption,
+    ProjectOption,
+    SessionOption,
+    SinceOption,
+    TagsOption,
+    UntilOption,
+    UserOption,
+)
 from playhead.formats.files import atomic_write, check_writable, decode_text
 from playhead.render.terminal import csv_lines, escape_controls, print_json, print_message, print_result
 from playhead.schemas.errors import PlayheadError
@@ -26,6 +34,7 @@ def stats(
     tag: TagsOption = None,
     user: UserOption = "",
     session: SessionOption = "",
+    project: ProjectOption = "",
     since: SinceOption = "",
     until: UntilOption = "",
     limit: Annotated[
@@ -49,9 +58,11 @@ def stats(
     from playhead.render.stats_text import format_stats
     from playhead.store.stats import StatsFilter, get_stats
 
-    wanted = StatsFilter(tag or (), since, by, limit, until=until, user=stored_id(user), session=stored_id(session))
-    with open_store() as database:
-        statistics = get_stats(database, wanted)
+    wanted = StatsFilter(
+        tag or (), since, by, limit, until=until, user=stored_id(user), session=stored_id(session), project=project
+    )
+    with open_store() as store:
+        statistics = store.read(get_stats, wanted)
     if as_json:
         print_json(statistics)
         return
@@ -95,8 +106,8 @@ def sql(
     if query == "-":
         query = _read_query_from_stdin()
 
-    with open_store() as database:
-        result = run_query(database, query)
+    with open_store() as store:
+        result = store.read(run_query, query)
     if output:
         _write_csv(result, output)
     elif as_csv:

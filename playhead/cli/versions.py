@@ -8,6 +8,7 @@ from playhead.cli.inputs import open_store, stored_id
 from playhead.cli.options import (
     AsJsonOption,
     CursorOption,
+    ProjectOption,
     SessionOption,
     SinceOption,
     TagsOption,
@@ -28,6 +29,7 @@ def versions(
     tag: TagsOption = None,
     user: UserOption = "",
     session: SessionOption = "",
+    project: ProjectOption = "",
     since: SinceOption = "",
     until: UntilOption = "",
     limit: Annotated[int, typer.Option(metavar="N", help="List at most this many versions, up to 200.")] = 50,
@@ -48,13 +50,13 @@ def versions(
     from playhead.store.filters import Scope
     from playhead.store.versions import get_version_page
 
-    scope = Scope(tag or (), since, until=until, user=stored_id(user), session=stored_id(session))
+    scope = Scope(tag or (), since, until=until, user=stored_id(user), session=stored_id(session), project=project)
     if version_id:
         _show_version(version_id, scope, as_json)
         return
 
-    with open_store() as database:
-        page = get_version_page(database, module, limit, scope, cursor)
+    with open_store() as store:
+        page = store.read(get_version_page, module, limit, scope, cursor)
     if as_json:
         print_json(page)
     elif page.versions:
@@ -73,8 +75,8 @@ def _show_version(version_id: str, scope: "Scope", as_json: bool) -> None:
     from playhead.render.version_text import format_version
     from playhead.store.versions import get_version
 
-    with open_store() as database:
-        version = get_version(database, version_id, scope)
+    with open_store() as store:
+        version = store.read(get_version, version_id, scope)
     if as_json:
         print_json(version)
     else:

@@ -7,6 +7,7 @@ import typer
 from playhead.cli.compare import split_off_command
 from playhead.cli.inputs import is_tape_source, open_store
 from playhead.cli.options import RUN_HELP, AsJsonOption, Repeated, ReplayFlags, RunFilterFlags, SettingsFlags
+from playhead.cli.staging import recording_to_store
 from playhead.cli.why_flags import WhyFlags
 from playhead.render.terminal import print_json, print_result
 from playhead.schemas.errors import NotFoundError, PlayheadError
@@ -54,7 +55,9 @@ def why(
     if flags.dry_run:
         inquiry.print_estimate(as_json)
         return
-    raise typer.Exit(inquiry.run(as_json))
+    with recording_to_store(settings.replay_context(), is_needed=inquiry.is_paid) as context:
+        exit_status = inquiry.run(context, as_json)
+    raise typer.Exit(exit_status)
 
 
 def _resolve(name: str) -> str:
@@ -62,8 +65,8 @@ def _resolve(name: str) -> str:
     from playhead.store.runs import resolve_run
 
     try:
-        with open_store() as database:
-            return resolve_run(database, name, replays=False)
+        with open_store() as store:
+            return store.read(resolve_run, name, replays=False)
     except NotFoundError:
         if is_tape_source(name):
             raise PlayheadError(
@@ -78,8 +81,8 @@ def _print_groups(filters: RunFilterFlags, limit: int, as_json: bool) -> int:
     from playhead.render.why_text import format_failure_groups
     from playhead.store.why import group_failures
 
-    with open_store() as database:
-        failures = group_failures(database, filters.run_filter(limit=limit))
+    with open_store() as store:
+        failures = store.read(group_failures, filters.run_filter(limit=limit))
     if as_json:
         print_json(failures)
     else:

@@ -12,6 +12,7 @@ from playhead.cli.compare import parse_check
 from playhead.cli.inputs import open_store
 from playhead.cli.options import ReplayFlags, SettingsFlags
 from playhead.cli.signals import resumable
+from playhead.cli.staging import send_recorded
 from playhead.cli.why_flags import WhyFlags
 from playhead.evals.why.fix import MAX_SIMILAR_RUNS, FixOptions, FixTrial, is_change
 from playhead.evals.why.fix_report import FixReport
@@ -26,7 +27,7 @@ from playhead.recorder.interventions import record_explanation
 from playhead.render.fix_text import format_fix_estimate, format_fix_report
 from playhead.render.terminal import print_json, print_message, print_result, print_warning, status_line
 from playhead.render.why_text import format_explanation, format_judge_estimate, format_proof_estimate
-from playhead.replay.options import RECORDED
+from playhead.replay.options import RECORDED, ReplayContext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.why import Evidence, Explanation
 from playhead.store.read import get_recordings, get_run
@@ -52,6 +53,7 @@ class Inquiry:
             allow_unverified=flags.allow_unverified,
         )
         self._is_fix = is_change(self._options)
+        self.is_paid = bool(flags.judge or flags.prove or self._is_fix)
         self._check_flags(has_replay_flags=bool(command) or changes != ReplayFlags())
         self._check = parse_check(flags.check)
         self._budget = flags.budget
@@ -59,17 +61,17 @@ class Inquiry:
 
         self._recording = Recording(run_id)
         self._similar: list[Recording] = []
-        with open_store() as database:
-            self._answer = explain_run(database, run_id)
-            if not (flags.judge or flags.prove or self._is_fix):
+        with open_store() as store:
+            self._answer = store.read(explain_run, run_id)
+            if not self.is_paid:
                 return
-            self._step_count = get_run(database, run_id).step_count
-            self._recording = get_playable(database, run_id)
+            self._step_count = store.read(get_run, run_id).step_count
+            self._recording = store.read(get_playable, run_id)
             if self._is_fix:
-                similar_ids = find_similar_passing_runs(database, run_id, MAX_SIMILAR_RUNS)
-                self._similar = [get_playable(database, similar) for similar in similar_ids]
+                similar_ids = store.read(find_similar_passing_runs, run_id, MAX_SIMILAR_RUNS)
+                self._similar = [store.read(get_playable, similar) for similar in similar_ids]
             if "tools" in self._options.simulate:
-                examples = find_tool_examples(database, [self._recording])
+                examples = store.read(find_tool_examples, [self._recording])
                 self._context = dataclasses.replace(self._context, other_runs=examples)
 
     def _check_flags(self, has_replay_flags: bool) -> None:
@@ -103,8 +105,9 @@ class Inquiry:
         print_result(self._format_estimate(estimate))
         print_result("This was a dry run, so nothing was sent.")
 
-    def run(self, as_json: bool) -> int:
-        """Get the answer and print it. Return the exit code."""
+    def run(self, context: ReplayContext, as_json: bool) -> int:
+        """Get the answer and print it. Return the exit code. `context` says where to record."""
+        self._context = dataclasses.replace(context, other_runs=self._context.other_runs)
         if estimate_text := self._format_estimate(self._estimate()):
             print_message(estimate_text)
 
@@ -203,21 +206,23 @@ class Inquiry:
             self._answer = _add_unfinished_proof(self._answer, proof.explanation)
             return proof
         self._store(proof.explanation)
-        with open_store() as database:
-            stored = explain_run(database, self._recording.run)
+        with open_store() as store:
+            stored = store.read(explain_run, self._recording.run)
         # The store has no use for the proof of a run that only this command's --check fails.
         self._answer = stored if stored.basis == "replay" else proof.explanation
         return proof
 
     def _store(self, explanation: Explanation) -> None:
         record_explanation(self._context.home, explanation, self._step_count, self._context.config().redact)
+        send_recorded(self._context)
 
     def _save_test(self, fix: FixReport, suite: Path) -> None:
         if fix.test is None:
             print_warning(f"{suite} was not changed, because the fix did harm or no replay passed with it.")
             return
-        with open_store() as database:
-            replay = get_playable(database, fix.test.run)
+        send_recorded(self._context)
+        with open_store() as store:
+            replay = store.read(get_playable, fix.test.run)
         test = FixTest(fix, replay, self._recording, self._options, self._context)
         tape = test.save(suite)
         print_message(f"Saved {tape}, and added it to {suite}. Run it with: playhead test {shlex.quote(str(suite))}")
@@ -226,8 +231,8 @@ class Inquiry:
 
 
 def _read_runs(run_ids: Sequence[str]) -> dict[str, Recording]:
-    with open_store() as database:
-        return get_recordings(database, run_ids, verify=False)
+    with open_store() as store:
+        return store.read(get_recordings, run_ids, verify=False)
 
 
 def _add_unfinished_proof(answer: Explanation, unfinished: Explanation) -> Explanation:

@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from playhead.analysis.formatting import (
     UNKNOWN,
@@ -20,6 +21,7 @@ from playhead.replay.matching.misses import Difference, changed_lines, explain_m
 from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, ReplayReport, RunFigures, Simulation
 from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
+from playhead.schemas.projects import short_run_id
 from playhead.schemas.runs import Usage
 from playhead.wire.neutral import RequestChange
 
@@ -54,8 +56,11 @@ _DIFFERENCE_NAMES: dict[DifferenceKind, str] = {
 }
 
 
-def format_replay(replay: JudgedReplay, source: str) -> str:
-    """Write a replay's first misses, its verdict and its details. `source` is the recording as the user named it."""
+def format_replay(replay: JudgedReplay, source: str, tape: Path | None = None) -> str:
+    """Write a replay's first misses, its verdict and its details.
+
+    `source` is the recording as the user named it. `tape` has the replay, if the store that commands read lacks it.
+    """
     report = replay.report
     lines = [f"\n{explain_miss(miss)}\n" for miss in report.misses[:_MAX_MISSES]]
 
@@ -69,7 +74,7 @@ def format_replay(replay: JudgedReplay, source: str) -> str:
     fields = [*_outcome_fields(report), *_live_fields(report), *sandbox_fields(report), *_caveat_fields(report)]
     if report.lacks_tool_result:
         fields.append(MISSING_RESULT_HINT)
-    fields += _run_fields(report, source)
+    fields += _run_fields(report, source, tape)
     return "\n".join(lines + format_details(fields))
 
 
@@ -214,13 +219,19 @@ def _caveat_fields(report: ReplayReport) -> Iterator[Field]:
         yield "note", note
 
 
-def _run_fields(report: ReplayReport, source: str) -> list[Field]:
+def _run_fields(report: ReplayReport, source: str, tape: Path | None) -> list[Field]:
+    if tape:
+        original = report.replay_of if source == "last" else source  # the server may have a newer run by now
+        return [
+            ("run", f"this replay of run {report.replay_of} is on this machine only"),
+            ("next", f"playhead diff {shlex.quote(original)} {shlex.quote(str(tape))}"),
+        ]
     if not report.run:
         return []
     original = report.replay_of if source == "last" else source  # `last` would now mean the replay
     return [
         ("run", f"this replay of run {report.replay_of} is stored as run {report.run}"),
-        ("next", f"playhead diff {shlex.quote(original)} {report.run[:8]}"),
+        ("next", f"playhead diff {shlex.quote(original)} {shlex.quote(short_run_id(report.run))}"),
     ]
 
 

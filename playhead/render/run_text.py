@@ -164,6 +164,17 @@ def format_next_commands(run_id: str, tape: Path | None, command: list[str]) -> 
     return "\n".join(format_fields(fields, label_width=_LABEL_WIDTH))
 
 
+def format_next_commands_for_tape(tape: Path, server_url: str) -> str:
+    """Suggest what to run after `playhead run`, when commands read a server that does not have the run."""
+    path = shlex.quote(str(tape))
+    fields = [
+        ("note", f"this run is on this machine only, not on {server_url}"),
+        ("next", f"playhead show {path}"),
+        ("share", f"playhead import {path}"),
+    ]
+    return "\n".join(format_fields(fields, label_width=_LABEL_WIDTH))
+
+
 def format_transcript(transcript: Transcript, is_full: bool = False) -> Iterator[str]:
     """Yield a block of text for each step, indented by its depth in the run's tree. Each block starts with a blank
     line. With `is_full`, no text is shortened or folded.

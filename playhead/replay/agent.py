@@ -63,9 +63,10 @@ from playhead.replay.unrecorded_tools import UnrecordedTools
 from playhead.replay.usage import TapeUsage, summarize_usage
 from playhead.schemas.events import Exited, Started
 from playhead.schemas.exchange import Exchange, Fault
+from playhead.schemas.projects import project_of
 from playhead.schemas.settings import Rules
 from playhead.session.coding_agents import with_proxy_arguments
-from playhead.session.environment import key_variable_names
+from playhead.session.environment import key_variable_names, without_server_access
 from playhead.session.process import task_as_variable
 from playhead.session.session import RunSession, SessionMode, SessionResult
 from playhead.session.terminal import run_in_terminal
@@ -224,7 +225,7 @@ class CommandAgent:
         """Return the command's variables, apart from those that point at the proxy or block the network."""
         given = self._context.environment
         dotenv = self.bindings.dotenv
-        environment = dict(given)
+        environment = without_server_access(given, is_offline=not self._options.is_live)
         environment |= placeholders_for_missing_keys(self._matcher.calls, self._recorded_start, given, dotenv.values)
         if hides_keys and not self._options.is_live:
             environment |= mask_provider_keys(self.bindings.provider_keys(), given, dotenv)
@@ -273,7 +274,7 @@ class CommandAgent:
             assert journal  # only a live replay has a budget, and it is always stored
             sink = CostCountingSink(journal, self._budget)
             outermost = BudgetTransport(transport, self._budget, Fault("limit", f"{BUDGET_SPENT}."))
-        session = RunSession(settings, outermost, sink, scrubber, mode=mode)
+        session = RunSession(settings, outermost, sink, scrubber, mode=mode, project=project_of(self._recording.run))
         if self._simulator_plan and live:
             budget = self._budget.for_simulator if self._budget else None
             usage = live.stack.usage_of(session.run_id)

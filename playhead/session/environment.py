@@ -10,6 +10,9 @@ from playhead.schemas.settings import BEDROCK, BUILT_IN_UPSTREAMS, Config, is_ht
 from playhead.session.aws_variables import without_api_key
 from playhead.wire.providers.registry import complete_url, offers_makers_apis
 
+_TOKEN_PLACEHOLDER = "no-token-in-a-replay"
+_MIN_TOKEN_LENGTH = 16  # A shorter text could be part of any value by chance.
+
 
 class Sdk(NamedTuple):
     """The environment variables that one provider's SDK reads."""
@@ -170,6 +173,22 @@ def point_at_proxy(
         pointed["no_proxy"] = no_proxy
         pointed["NO_PROXY"] = no_proxy
     return pointed
+
+
+def without_server_access(environment: Mapping[str, str], is_offline: bool) -> dict[str, str]:
+    """Return the environment for a replayed agent, which must not get the token for `PLAYHEAD_SERVER`.
+
+    The token gets a placeholder, since an agent may insist on the variable. Offline, so do its copies in other
+    variables, such as an SDK's key. A live agent needs those for its calls.
+    """
+    result = dict(environment)
+    server = result.pop("PLAYHEAD_SERVER", "").strip()
+    token = result.get("PLAYHEAD_TOKEN", "").strip()
+    if not (server and token):
+        return result
+    if is_offline and len(token) >= _MIN_TOKEN_LENGTH:
+        result = {name: value.replace(token, _TOKEN_PLACEHOLDER) for name, value in result.items()}
+    return result | {"PLAYHEAD_TOKEN": _TOKEN_PLACEHOLDER}
 
 
 def _read_url(environment: Mapping[str, str], variable: str) -> str:

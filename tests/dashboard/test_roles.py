@@ -30,6 +30,8 @@ OPEN_TO_VIEWERS = {
     "/logout",
     "/project",
     "/mcp",
+    "/api/commands/read/{name}",
+    "/api/commands/score/{name}",
 }
 
 

@@ -14,6 +14,7 @@ from playhead.dashboard.routes import (
     audit,
     budgets,
     calls,
+    commands,
     comparisons,
     experiments,
     failures,
@@ -58,6 +59,7 @@ REGISTRIES = (
     keys.routes,
     audit.routes,
     operations.routes,
+    commands.routes,
     mcp.routes,
 )
 
