@@ -16,6 +16,7 @@ from playhead.proxy.server import raise_file_limit
 PARTS = (
     "relaying",
     "redaction",
+    "keys",
     "streams",
     "disk",
     "growth",

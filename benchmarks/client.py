@@ -20,11 +20,14 @@ class TimedCall(NamedTuple):
 
 def send_requests(relay: Relay, requests: Iterable[bytes]) -> list[TimedCall]:
     """Send the requests on one connection, each as soon as the previous response has arrived."""
+    headers = dict(HEADERS)
+    if relay.playhead_key:
+        headers["x-playhead-token"] = relay.playhead_key
     calls = []
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", relay.port)) as connection:
         for request in requests:
             start = time.perf_counter()
-            connection.request("POST", relay.chat_path, request, HEADERS)
+            connection.request("POST", relay.chat_path, request, headers)
             response = connection.getresponse()
             body = response.read()
             calls.append(TimedCall(time.perf_counter() - start, len(request) + len(body)))

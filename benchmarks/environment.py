@@ -11,7 +11,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -33,6 +33,8 @@ class Relay:
     name: str
     process: psutil.Popen
     port: int
+    playhead_key: str | None = field(default=None, kw_only=True)
+    """The Playhead key that calls to the relay carry."""
 
     @property
     def processes(self) -> list[psutil.Process]:

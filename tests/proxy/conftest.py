@@ -61,12 +61,14 @@ def home(tmp_path):
 def start_proxy(home):
     """Start a proxy from a `Config`. `outer_layer` wraps its transport."""
 
-    def start(config, grace=1, stack=None, access=None, outer_layer=lambda transport: transport, upstream=None):
+    def start(
+        config, grace=1, stack=None, access=None, outer_layer=lambda transport: transport, upstream=None, keys=None
+    ):
         stack = cleanup.enter_context(stack or TransportStack(home, {}))
         entries = Entries()
         transport = outer_layer(stack.wrap(upstream or UpstreamTransport()))
         settings = stack.configure(config)
-        session = ProxySession(settings, transport, entries, on_handoff=stack.notify_handoff, access=access)
+        session = ProxySession(settings, transport, entries, on_handoff=stack.notify_handoff, access=access, keys=keys)
         server = session.create_server(grace)
         listener = listen("127.0.0.1", 0)
         port = listener.getsockname()[1]

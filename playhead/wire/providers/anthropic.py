@@ -42,6 +42,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 _ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json", "content", "encrypted_content")
 _MAX_ITERATIONS = 1000
+_ACCESS_ERROR_TYPES = {401: "authentication_error", 403: "permission_error"}
 _OVERLOADED_STATUS = 529
 
 
@@ -197,7 +198,9 @@ class AnthropicProvider(Provider):
         return find_previous_message_id(body)
 
     def build_error(self, status: int, code: str, message: str) -> Json:
-        kind = "rate_limit_error" if code == "rate_limited" else error_type(status)
+        kind = _ACCESS_ERROR_TYPES.get(status) or error_type(status)
+        if code == "rate_limited":
+            kind = "rate_limit_error"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def error_event(self, error_body: bytes) -> bytes:
