@@ -124,6 +124,7 @@ class Admission:
             raise RefusedError(426, NO_WEBSOCKET, "WebSockets are not relayed. Use HTTP.")
 
         target = _parse_target(scope, headers, key)
+        _check_role(target)
         if self._keys and api_key:
             target = replace(target, has_secret_as_api_key=True)
         if target.upstream == OWN_PATH_SEGMENT:
@@ -181,17 +182,25 @@ class Admission:
 
 
 def _check_key(keys: KeyRing, secret: str) -> Key:
-    """Return the key with this secret. Every path of the proxy takes a key that may send. Raises `RefusedError`."""
+    """Return the key with this secret. Raises `RefusedError`."""
     key = keys.find(secret)
     if key is None:
         keys.refresh()  # The key may be only a moment old.
         key = keys.find(secret)
     if key is None:
         raise RefusedError(401, "unauthorized", UNKNOWN_KEY)
-    if not key.caller.may(Permission.SEND):
-        problem = f"the key '{key.name}' has the role {key.role}, so it may not {Permission.SEND.value}."
-        raise RefusedError(403, "forbidden", f"{problem} Use a key with the role send.")
     return key
+
+
+def _check_role(target: RequestTarget) -> None:
+    """Refuse a key that may not use this path. Every path but that for scores takes a key that may send."""
+    caller = target.caller
+    permission = Permission.SEND
+    if (target.upstream, target.path) == (OWN_PATH_SEGMENT, "/scores"):
+        permission = Permission.SCORE
+    if not caller.may(permission):
+        problem = f"the key '{caller.name}' has the role {caller.role}, so it may not {permission.value}."
+        raise RefusedError(403, "forbidden", f"{problem} Use a key with the role send.")
 
 
 def is_for_spans(scope: asgi.Scope) -> bool:

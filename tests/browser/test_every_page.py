@@ -29,6 +29,7 @@ PAGES = [
     "/sessions",
     "/session?id=refunds",
     "/users",
+    "/keys",
     "/overview",
     "/tools",
     "/routes",

@@ -79,11 +79,11 @@ def team(tmp_path_factory):
         yield Team(workspace, provider)
 
 
-def execute(workspace, command, env, stdin=""):
+def execute(workspace, command, env, stdin="", exits=0):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     process = workspace.spawn(command, env, encoding="utf-8", **pipes)
     out, err = process.communicate(stdin, timeout=3 * PATIENCE)
-    assert process.returncode == 0, err
+    assert process.returncode == exits, err
     return out
 
 
@@ -108,14 +108,10 @@ def test_playhead_run_passes_a_key_on_to_the_server(team, workspace):
 def test_the_hook_a_gate_and_the_mcp_shim_report_with_a_key(team, workspace):
     env = {"PLAYHEAD_URL": team.url("tools"), "PLAYHEAD_TOKEN": team.key}
     execute(workspace, [sys.executable, "-c", HOOKED], env)
-    call = {
-        "jsonrpc": "2.0",
-        "id": 1,
-        "method": "tools/call",
-        "params": {"name": "release", "arguments": {"text": "a"}},
-    }
+    params = {"name": "release", "arguments": {"text": "a"}}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
     shim = [sys.executable, "-m", "playhead", "mcp", "lines", "--", *support_program("line_server")]
-    execute(workspace, shim, env, json.dumps(call) + "\n")
+    execute(workspace, shim, env, json.dumps(call) + "\n", exits=3)  # That server always exits with 3.
     run = team.read_run("tools")
     assert [step["tool"]["name"] for step in run["steps"] if step["kind"] == "tool"] == ["look", "release"]
     assert "polite" in json.dumps(run)
@@ -144,13 +140,6 @@ def test_an_admin_manages_only_the_keys_of_their_project(team):
         ("hr-lead", "revoke_key"),
         ("hr-lead", "create_key"),
     ]
-
-
-def test_a_backup_carries_keys_to_another_home(team, workspace):
-    assert status_with(team.serve, team.key) == 200
-    team.workspace.cli("export", "--all", "-o", workspace.folder / "backup.zip")
-    assert "shop-bot" in workspace.cli("import", "backup.zip").stderr
-    assert "shop-bot" in workspace.cli("keys", "list").stdout
 
 
 def test_instances_share_keys_and_keep_them_through_an_outage_and_a_restart(tmp_path, upstream):

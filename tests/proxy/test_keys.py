@@ -18,6 +18,10 @@ CHAT = "/up/chat/completions"
 TOKEN = "3f1c9a7e5b2d4086aa17"
 SERVERS_KEY = "sk-server-5d0c8e1b7a3f9246"
 OWN_KEY = "sk-caller-90b3e6a1c47d2f58"
+LOCAL_ROUTE = """
+models.small = { upstream = "bare", name = "small" }
+routes = [{ name = "local", candidates = ["small"] }]
+"""
 EVERY_KIND_OF_PATH = [
     CHAT,
     "/r/one/up/mcp",
@@ -108,6 +112,11 @@ def test_every_path_refuses_a_viewer_and_an_unknown_or_revoked_key(team, home, r
     assert len(provider.seen) == len(relay.entries.exchanges()) == 1
 
 
+def test_a_viewer_may_score(team, home):
+    headers = {"x-playhead-token": add_key(home, "view"), "x-playhead-run": "one"}
+    assert team().post("/_playhead/scores", {"ok": True}, headers).status == 204
+
+
 def test_a_refusal_has_the_shape_of_the_api_that_was_called(team, home):
     relay = team()
     unknown = relay.post("/up/v1/messages", question(), {"x-api-key": new_secret(), "anthropic-version": "2023-06-01"})
@@ -136,9 +145,8 @@ def test_an_upstream_without_a_key_takes_the_callers_own_and_never_playheads(tea
     assert (refused.status, provider.seen) == (400, [])
     assert advice in refused.json["error"]["message"]
 
-    assert (
-        relay.post(path, question(), {"authorization": f"Bearer {OWN_KEY}", "x-playhead-token": secret}).status == 200
-    )
+    with_own_key = {"authorization": f"Bearer {OWN_KEY}", "x-playhead-token": secret}
+    assert relay.post(path, question(), with_own_key).status == 200
     assert provider.seen[0].headers["authorization"] == f"Bearer {OWN_KEY}"
     assert secret not in describe(provider.seen[0])
 
@@ -150,7 +158,7 @@ def test_a_key_in_any_other_header_is_not_forwarded_either(team, home, provider)
 
 
 def test_a_route_to_an_upstream_without_a_key_leaves_playheads_behind(team, home, provider):
-    relay = team(settings='[[routes]]\nname = "local"\nuse = ["bare/small"]\n')
+    relay = team(settings=LOCAL_ROUTE)
     secret = add_key(home)
     assert relay.post(CHAT, question(), {"authorization": f"Bearer {secret}"}).status == 200
     assert provider.seen[0].json["model"] == "small"

@@ -212,3 +212,14 @@ def test_wrong_use_is_refused_at_once_also_from_commonjs(project):
 def test_the_source_and_a_users_program_pass_the_type_checker(project):
     assert project.execute(project.clients.tsc, "--project", ROOT / "typescript") == ""
     assert project.execute(project.clients.tsc) == ""
+
+
+def test_a_key_serves_as_the_api_key_and_for_the_hook(project, upstream):
+    project.configure(f'up = {{ url = "{upstream(model).url}/v1", api_key_env = "UP_KEY" }}\n')
+    key = project.cli("keys", "create", "bot", "--project", "shop").stdout.strip()
+    serve = project.serve(UP_KEY=KEY)
+    url = f"http://127.0.0.1:{serve.port}/r/trip"
+    env = {"OPENAI_BASE_URL": f"{url}/up", "OPENAI_API_KEY": key, "PLAYHEAD_URL": url, "PLAYHEAD_TOKEN": key}
+    assert project.execute(*AGENT, **env).strip() == ANSWER
+    [tool] = [step["tool"] for step in serve.api("runs/@shop:trip")["steps"] if step["kind"] == "tool"]
+    assert tool["seen"] == "hook"
