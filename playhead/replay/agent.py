@@ -133,6 +133,8 @@ class CommandAgent:
         if options.sandbox:
             self._sandbox = Sandbox(context.environment)
             contained = self._tools.find_shell_and_edit_tools(self._rules)
+            if options.is_sealed:
+                contained += self._tools.find_offered_shell_and_edit_tools(self._rules)
             self._options = replace(options, allow_tools=(*options.allow_tools, *contained))
         self.warnings = self._check_tools(self._tools)
         if self._sandbox:

@@ -69,6 +69,10 @@ def _is_coding_tool(tool: str) -> bool:
     return tool.lower().rpartition("__")[2] in _CODING_TOOLS  # an MCP tool is named as in mcp__files__write_file
 
 
+def _fits_in_sandbox(tool: str, rules: Rules) -> bool:
+    return tool.lower() in _CODING_TOOLS and rules.tool(tool).side_effects is None
+
+
 class _Exposure(enum.Enum):
     """Why a tool may really run in a replay. The value is the warning for it."""
 
@@ -158,7 +162,12 @@ class UnrecordedTools:
         That leaves out an MCP tool, whose server may run outside it, and a tool that has a `side_effects` setting.
         """
         names = dict.fromkeys(tool.name for tool in self._exposed_tools if tool.exposure is not _Exposure.HTTP_ONLY)
-        return [name for name in names if name.lower() in _CODING_TOOLS and rules.tool(name).side_effects is None]
+        return [name for name in names if _fits_in_sandbox(name, rules)]
+
+    def find_offered_shell_and_edit_tools(self, rules: Rules) -> list[str]:
+        """List such tools among those that the model is offered, since a live model may call any of them."""
+        unguarded = [name for name in self._tape.offered_tools() if not self._is_guarded(name)]
+        return [name for name in unguarded if _fits_in_sandbox(name, rules)]
 
     def offer_sandbox(self, rules: Rules) -> list[str]:
         """Return a warning if shell or edit tools are about to run in the user's real folder."""

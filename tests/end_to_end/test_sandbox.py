@@ -25,8 +25,9 @@ pytestmark = pytest.mark.slow
 AGENT = """
 import json, os, subprocess, urllib.request
 messages = [{"role": "user", "content": "Tidy up."}]
+tools = [{"type": "function", "function": {"name": name}} for name in ("bash", "write_file")]
 while True:
-    body = {"model": "m", "messages": messages, "tools": [{"type": "function", "function": {"name": "bash"}}]}
+    body = {"model": "m", "messages": messages, "tools": tools}
     request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode())
     message = json.load(urllib.request.urlopen(request))["choices"][0]["message"]
     if not message.get("tool_calls"):
@@ -59,7 +60,8 @@ class Project:
         script = f"""cd '{self.folder}'; echo 'a + b' >> calc.py; cat calc.py; touch same.txt
             rm -r old 'made again'; mkdir new 'made again'; echo 3 > new/é.txt; ls"""
         self.reset()
-        workspace.record(upstream(in_turns([("bash", {"command": script})])), *COMMAND)
+        self.provider = upstream(in_turns([("bash", {"command": script})]))
+        workspace.record(self.provider, *COMMAND)
         (self.folder / "trip.jsonl").rename(self.tape)
         shutil.rmtree(self.folder)
         self.reset()
@@ -115,6 +117,15 @@ def test_python_replays_in_the_sandbox(project):
     )
     process = project.workspace.spawn([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
     assert process.communicate(timeout=3 * PATIENCE)[0] == "same\n"
+    assert project.files() == FILES
+
+
+def test_a_proof_may_offer_an_edit_tool_that_the_recording_never_called(project):
+    recorded_calls = len(project.provider.seen)
+    flags = ["--prove", "--sandbox", "--check", "false", "--max-replays", 2, "--", *COMMAND]
+    output = project.workspace.cli("why", "last", *flags, exits=3, OPENAI_BASE_URL=f"{project.provider.url}/v1").stdout
+    assert "on 2 replays" in output
+    assert len(project.provider.seen) > recorded_calls
     assert project.files() == FILES
 
 
