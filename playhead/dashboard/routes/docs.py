@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute
 
 from playhead.dashboard.routes import (
     actions,
+    alerts,
     audit,
     budgets,
     calls,
@@ -51,6 +52,7 @@ REGISTRIES = (
     review.routes,
     users.routes,
     failures.routes,
+    alerts.routes,
     budgets.routes,
     stats.figure_routes,
     versions.routes,
