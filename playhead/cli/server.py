@@ -197,6 +197,7 @@ def _access_notes(options: ListenOptions, is_on_all_addresses: bool) -> list[str
         notes.append("The dashboard needs single sign-on or a key. Calls need a key from `playhead keys create`.")
     elif token:
         notes.append("Calls need PLAYHEAD_TOKEN in the header x-playhead-token, and the dashboard asks for it.")
+        notes.append("To give a service or a person a limited role, run `playhead keys create`.")
     if is_loopback(options.host):
         return notes
     if not token:

@@ -23,7 +23,9 @@ from playhead.schemas.callers import OWNER, Caller
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import new_id, now
 from playhead.schemas.keys import (
+    KEY_NAME_PATTERN,
     KEY_PREFIX,
+    SECRET_PATTERN,
     ChangedKey,
     CreatedKey,
     Key,
@@ -40,7 +42,6 @@ from playhead.store.connection import connect, open_clickhouse
 from playhead.store.database import ClickHouse, StoreError
 from playhead.store.keys import get_stored_keys, store_keys
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _STORE_TIMEOUT_SECONDS = 8
 
 _Result = TypeVar("_Result")
@@ -231,9 +232,9 @@ class KeyManager:
 
 def _check_name(name: str) -> None:
     """Raise PlayheadError if this cannot be a key's name. The error does not quote it, since it may be a secret."""
-    if KEY_PREFIX in name:
+    if name.startswith(KEY_PREFIX) or SECRET_PATTERN.search(name):
         raise PlayheadError("that looks like a key's secret. Give the key's name, such as shop-bot.")
-    if not _NAME.fullmatch(name):
+    if not re.fullmatch(KEY_NAME_PATTERN, name):
         raise PlayheadError(
             "a key's name has up to 64 letters, digits, '.', '-' and '_', and starts with a letter or a digit. "
             "Use one such as shop-bot."

@@ -20,6 +20,8 @@ from playhead.schemas.projects import NAME_PATTERN
 KEY_PREFIX = "phk_"
 """How every secret starts. It tells a Playhead key from a provider's, and lets redaction find it."""
 
+KEY_NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
 _RANDOM_BYTES = 24
 
 SECRET_PATTERN = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{{2 * _RANDOM_BYTES}}}")
@@ -30,7 +32,7 @@ class Key(Struct, frozen=True):
 
     id: str
     """Tells the key from an earlier one of the same name. It is no secret."""
-    name: str
+    name: Annotated[str, Meta(pattern=rf"\A{KEY_NAME_PATTERN}\Z")]
     """No other active key of the project has this name."""
     role: Role
     project: Annotated[str, Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
@@ -66,7 +68,7 @@ def merge_keys(*lists: Iterable[Key]) -> list[Key]:
     for keys in lists:
         for key in keys:
             known = merged.get(key.digest)
-            if known is None or known.is_active:
+            if known is None or (known.is_active and not key.is_active):
                 merged[key.digest] = key
     return sorted(merged.values(), key=lambda key: (key.created_at, key.id))
 

@@ -3,9 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import overflows
 from support.http import wait_for
-from support.page_checks import accessibility_problems
+from support.page_checks import accessibility_problems, layout_problems
 from support.provider import question
 
 pytestmark = pytest.mark.slow
@@ -32,7 +31,7 @@ def test_an_admin_sees_a_key_once_and_confirms_before_revoking_it(site, page):
     page.goto("/keys")
     assert key not in page.content()
     page.set_viewport_size({"width": 375, "height": 700})
-    assert not overflows(page)
+    assert layout_problems(page) == []
     page.get_by_role("button", name="Revoke shop-bot").click()
     page.get_by_role("button", name="Cancel").click()
     assert status_with(key) == 200

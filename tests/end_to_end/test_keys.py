@@ -142,6 +142,13 @@ def test_an_admin_manages_only_the_keys_of_their_project(team):
     ]
 
 
+def test_a_backup_carries_keys_to_another_home(team, workspace):
+    assert status_with(team.serve, team.key) == 200
+    team.workspace.cli("export", "--all", "-o", workspace.folder / "backup.zip")
+    assert "shop-bot" in workspace.cli("import", "backup.zip").stderr
+    assert "shop-bot" in workspace.cli("keys", "list").stdout
+
+
 def test_instances_share_keys_and_keep_them_through_an_outage_and_a_restart(tmp_path, upstream):
     provider = upstream(model)
     with ClickHouseServer(tmp_path / "server") as store, Workspace(tmp_path / "a") as a, Workspace(tmp_path / "b") as b:

@@ -7,6 +7,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from playhead.config.home import Home
 from playhead.formats.backup import BackupReader, write_backup
@@ -115,6 +116,8 @@ def test_a_backup_brings_keys_to_a_new_home_and_undoes_no_revocation(home, tmp_p
 
     assert manage(home).restore(saved) == []
     assert not works(home, leaked)
+    assert manage(home).restore([replace(key, role="admin") for key in saved]) == []
+    assert KeyRing(home).find(kept.key).role == "send"
     new_home = Home(tmp_path / "new")
     assert [key.name for key in manage(new_home).restore(saved)] == ["kept", "leaked"]
     assert manage(new_home).restore(manage(home).read_for_backup()) == []
