@@ -143,7 +143,7 @@ def check_budget_coverage(step: Step) -> Iterator[StepFinding]:
     """Yield advice if the budgets could not count an answered call exactly."""
     if not has_token_counts(step.api, step.usage):
         message = f"{step.model} reported no usage, so the budgets count an estimate"
-        advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
+        advice = "The estimate misses hidden reasoning. For a Chat stream, leave stream_usage on under [budgets]."
         yield StepFinding("limit", "advice", message, advice, pattern=f"budget without usage {step.model}")
     elif step.cost_usd is None:
         message = f"the budgets cannot count the calls to {step.model} in full, since a price is missing"

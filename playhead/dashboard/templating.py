@@ -195,6 +195,7 @@ _jinja.globals |= {
     "format_finding": formatting.format_finding,
     "format_group_title": format_group_title,
     "format_ineffective_pass": formatting.format_ineffective_pass,
+    "format_percent": formatting.format_percent,
     "format_run_duration": formatting.format_run_duration,
     "is_halt": is_halt,
     "is_stop": is_stop,

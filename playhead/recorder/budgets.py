@@ -6,8 +6,8 @@ import sqlite3
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from datetime import date
+from typing import Protocol
 
 from playhead.analysis.budgets import describe_spent_budget, measure_budget
 from playhead.config.home import Home
@@ -29,6 +29,15 @@ _OVERLAP_MICROSECONDS = 15 * 10**6  # A row appears some time after it is stampe
 _STOP_TIMEOUT_SECONDS = 5.0
 
 
+class RecordedStore(Protocol):
+    """The recorder's access to the store. Both methods raise StoreError while the store is down."""
+
+    def database(self) -> ClickHouse: ...
+
+    def current_database(self) -> ClickHouse:
+        """Return the store once it has caught up with the journal."""
+
+
 class BudgetService:
     """Shares this instance's spending through the store. While no budget is set, it makes no query.
 
@@ -43,14 +52,15 @@ class BudgetService:
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
         self._has_logged_error = False
+        self._tried_settings: BudgetSettings | None = None
         # Where the last sync ended
         self._synced_budgets: tuple[BudgetSettings, list[AccountBudget]] | None = None
         self._copied_until = 0
         self._read_until = 0
 
-    def start(self, get_database: Callable[[], ClickHouse]) -> None:
-        """Sync every second in a thread. `get_database` raises StoreError while the store is down."""
-        self._thread = threading.Thread(target=self._run, args=(get_database,), name="budgets", daemon=True)
+    def start(self, store: RecordedStore) -> None:
+        """Sync every second in a thread."""
+        self._thread = threading.Thread(target=self._run, args=(store,), name="budgets", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -139,30 +149,33 @@ class BudgetService:
             budgets.append(AccountBudget(account, name, settings.of_each_user(account.project)))
         return budgets
 
-    def _run(self, get_database: Callable[[], ClickHouse]) -> None:
+    def _run(self, store: RecordedStore) -> None:
         is_last_time = False
         while not is_last_time:
             is_last_time = self._stopping.is_set()
             if self.has_budgets():
-                self._try_to_sync(get_database)
+                self._try_to_sync(store)
             self._stopping.wait(SYNC_INTERVAL_SECONDS)
         with self._sync_lock:
             self._ledger.close()
 
-    def _try_to_sync(self, get_database: Callable[[], ClickHouse]) -> None:
-        digest = self.settings.digest
+    def _try_to_sync(self, store: RecordedStore) -> None:
+        settings = self.settings
         began = time.time()
         try:
-            self.sync(get_database())
+            if settings != self._tried_settings:  # A new budget also counts the calls that are still in the journal.
+                store.current_database()
+            self.sync(store.database())
             self._has_logged_error = False
         except Exception as error:
             if not self._has_logged_error:
                 message = "Budgets hold at this instance, but miss what is spent elsewhere: %s"
                 log.error(message, error, exc_info=not isinstance(error, PlayheadError))
             self._has_logged_error = True
+        self._tried_settings = settings
         # The proxy holds its first calls back until this attempt has ended, whether or not it succeeded.
         with self._sync_lock, contextlib.suppress(sqlite3.Error, OSError):
-            self._ledger.mark_synced(digest, began)
+            self._ledger.mark_synced(settings.digest, began)
 
     def _sync(self, database: ClickHouse) -> None:
         source = self._ledger.source()

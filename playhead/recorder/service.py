@@ -79,7 +79,7 @@ class RecorderService:
 
     def start(self) -> None:
         self._thread.start()
-        self.budgets.start(self.database)
+        self.budgets.start(self)
 
     def stop(self) -> None:
         """Store the rest of the journal and stop. Gives up if the store is down, or after a 10 s wait for peers."""

@@ -34,9 +34,8 @@ def spending(serve, headers=None):
 def test_a_new_budget_counts_earlier_calls_and_outlasts_a_deletion_and_a_crash(workspace, upstream):
     workspace.configure(settings_for(upstream(model)))
     serve = workspace.serve()
-    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 200]
-    serve.settle()
     assert "No budgets" in serve.get("/budgets").text
+    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 200]
 
     workspace.configure(f"[budgets]\neach_user = {{ month_usd = 3 }}\n{PROJECT_BUDGET}")
     wait_for(lambda: spending(serve))

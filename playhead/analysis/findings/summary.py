@@ -329,7 +329,8 @@ class AttentionTracker:
 
     @property
     def is_stopped(self) -> bool:
-        return self.stop is not None or self._halt_kind is not None
+        """Whether the run is refused until a person resumes it. A budget does not count, since it resets by itself."""
+        return self.stop is not None or self._halt_kind not in (None, "budget")
 
     @property
     def resolved_at(self) -> datetime | None:

@@ -6,12 +6,12 @@ too high never causes a refusal.
 """
 
 import asyncio
+import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import date, datetime
+from datetime import date
 
 from msgspec.structs import replace
 
@@ -26,6 +26,7 @@ from playhead.analysis.budgets import (
 )
 from playhead.analysis.identity import find_end_user
 from playhead.proxy.run_usage import ADMISSION_POLL_SECONDS, ResponseReader
+from playhead.proxy.settings import Settings
 from playhead.proxy.spending_ledger import LedgerEntry, SpendingLedger
 from playhead.proxy.transports.base import HaltedError, PreparedCall, ResponseStream, Transport, WrappingTransport
 from playhead.schemas.budgets import Account, AccountBudget, BudgetSettings
@@ -52,9 +53,11 @@ class SpendingTransport(WrappingTransport):
         self._responses = responses
 
     async def prepare(self, call: PreparedCall) -> PreparedCall:
-        call = await self.inner.prepare(call)
         if not _may_have_budget(call) or not _is_paid(call):
-            return call
+            return await self.inner.prepare(call)
+        if call.settings.config.budgets.stream_usage:
+            call = replace(call, settings=_with_stream_usage(call.settings))
+        call = await self.inner.prepare(call)
         budgeted = BudgetedCall(call.settings.config)
         sink = self._responses.watch(call.sink, on_response=functools.partial(self._keeper.count_response, budgeted))
         return replace(call, exchange=replace(call.exchange, budgeted=True), sink=sink, budgeted=budgeted)
@@ -65,6 +68,13 @@ class SpendingTransport(WrappingTransport):
             call.in_flight.add_done_callback(functools.partial(self._keeper.release, call.budgeted))
             await self._keeper.admit(call.budgeted, call.exchange, call.key)
         return await self.inner.send(call)
+
+
+def _with_stream_usage(settings: Settings) -> Settings:
+    """Return settings under which every upstream is asked for a stream's usage."""
+    config = settings.config
+    upstreams = {name: replace(upstream, stream_usage=True) for name, upstream in config.upstreams.items()}
+    return dataclasses.replace(settings, config=replace(config, upstreams=upstreams))
 
 
 def _may_have_budget(call: PreparedCall) -> bool:
@@ -114,10 +124,9 @@ class BudgetKeeper:
     Only the reader's thread uses the ledger and the reservations. So an admission sees every earlier response.
     """
 
-    def __init__(self, ledger: SpendingLedger, responses: ResponseReader, clock: Callable[[], datetime] = now) -> None:
+    def __init__(self, ledger: SpendingLedger, responses: ResponseReader) -> None:
         self._ledger = ledger
         self._responses = responses
-        self._clock = clock
         self._prompt_reader = PromptReader()
         self._reserved: dict[Account, dict[BudgetedCall, float]] = {}
         # Each lock keeps the calls that wait for the same accounts in their order.
@@ -126,7 +135,7 @@ class BudgetKeeper:
 
     def recover(self) -> None:
         """Count the calls that were in flight when an earlier proxy died. Call this before the first call."""
-        self._ledger.recover(self._clock().date())
+        self._ledger.recover(now().date())
 
     def close(self) -> None:
         self._responses.finish()
@@ -173,7 +182,7 @@ class BudgetKeeper:
         assert call.estimate
         if self._is_waiting_for_sync():
             return False
-        today = self._clock().date()
+        today = now().date()
         histories = {account: self._ledger.history(account, today) for account in call.accounts}
         uses = [
             (budget.account, use)

@@ -52,7 +52,7 @@ def spent(ledger, account=DEFAULT):
 
 
 @pytest.mark.parametrize("period", ["day", "month"])
-@pytest.mark.parametrize("more", [{}, {"stream": True, "stream_options": {"include_usage": True}}])
+@pytest.mark.parametrize("more", [{}, {"stream": True, "stream_options": {"include_usage": True}}, {"stream": True}])
 def test_calls_without_a_label_are_refused_once_the_budget_is_spent(serve, upstream, period, more):
     proxy = serve(f"{PRICED}{PROJECT}{period}_usd = 2", up=(up := upstream(model)))
     assert (statuses(proxy, 4, **more), len(up.seen)) == ([200, 200, 400, 400], 2)
@@ -65,7 +65,7 @@ def test_calls_without_a_label_are_refused_once_the_budget_is_spent(serve, upstr
     assert proxy.step(refusal).error.kind == "budget"
     run = proxy.run()
     assert [(finding.kind, finding.message) for finding in run.findings] == [("limit", cause)]
-    assert (run.status, run.attention) == ("failed", None)
+    assert (run.status, run.attention, run.stopped) == ("failed", None, False)
 
 
 def test_sdks_show_a_refusal_and_do_not_retry_it(serve, upstream):
@@ -122,8 +122,20 @@ def test_a_model_without_a_price_is_refused_unless_the_settings_allow_it(serve, 
     assert finding.message == "the budgets cannot count the calls to home-made in full, since a price is missing"
 
 
+def test_the_client_does_not_see_the_usage_that_a_budget_asked_for(serve, upstream, ledger):
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 5", up=upstream(model))
+    assert "prompt_tokens" not in proxy.post(UP, question(stream=True)).text
+    assert wait_for(lambda: spent(ledger)) == 1
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"{", b'{"model": 5, "user": {}, "metadata": 1, "messages": 2}'])
+def test_a_malformed_request_is_passed_on_and_costs_nothing(serve, upstream, ledger, body):
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 5", up=upstream(failing(422)))
+    assert (proxy.post(UP, body).status, spent(ledger)) == (422, 0)
+
+
 def test_a_stream_without_usage_counts_by_an_estimate(serve, upstream):
-    proxy = serve(f"{PRICED}{PROJECT}day_usd = 0.01", up=upstream(model))
+    proxy = serve(f"{PRICED}[budgets]\nstream_usage = false\n{PROJECT}day_usd = 0.01", up=upstream(model))
     assert statuses(proxy, 2, stream=True) == [200, 400]
     messages = [finding.message for finding in proxy.run().findings]
     assert "gpt-4o-mini reported no usage, so the budgets count an estimate" in messages
