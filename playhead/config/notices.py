@@ -27,7 +27,7 @@ _HANDOFF_PLACEHOLDERS = ("id", "run", "kind", "cause", "link", "time", "text")
 _ALERT_PLACEHOLDERS = ("id", "alert", "state", "project", "metric", "value", "above", "message", "link", "time", "text")
 
 _ALERT_NAME = re.compile(r"\w[\w .-]*")
-_MAX_ALERTS = 100
+_MAX_ALERTS = 50  # they are evaluated one after another, and each must fire within 30 s
 _MAX_TAGS_LENGTH = 1000
 _SHORTEST_WINDOW = timedelta(seconds=5)
 _LONGEST_WINDOW = timedelta(days=31)

@@ -52,6 +52,8 @@ def count_waiting_calls(database: Database, wanted: CallFilter, waited: timedelt
     """Count the calls that are still in flight, and that had waited this long when the filter's period ended."""
     until = parse_time(wanted.until) - waited
     since = until - _LONGEST_CALL
+    if not _has_step(database, since, f"status IS NULL AND error = '' AND {START} < {to_microseconds(until)}"):
+        return 0
     where = listed_calls(replace(wanted, since=since.isoformat(), until=until.isoformat()))
     sql = f"SELECT count() FROM {CALLS_IN_FLIGHT} WHERE {where}"
     [(count,)] = database.query(sql, where.parameters, _keep_calls_since(since))
@@ -59,14 +61,19 @@ def count_waiting_calls(database: Database, wanted: CallFilter, waited: timedelt
 
 
 def find_start_of_long_calls(database: Database, wanted: CallFilter) -> datetime | None:
-    """Return when the first call began that ended in the filter's period, if that was before the period."""
+    """Return when the first long call began that ended in the filter's period, if that was before the period.
+
+    A call is long if it took over half of the period.
+    """
     start = parse_time(wanted.since)
     earliest = start - _LONGEST_CALL
-    where = listed_calls(replace(wanted, since=earliest.isoformat(), until=wanted.since))
-    where.add(f"{START} + ifNull(latency_ms, 0) * 1000 >= {where.bind_time(start)}")
+    long_ms = (parse_time(wanted.until) - start) / timedelta(milliseconds=2)
+    has_just_ended = f"latency_ms > {long_ms} AND {START} + latency_ms * 1000 >= {to_microseconds(start)}"
+    if not _has_step(database, earliest, has_just_ended):
+        return None
+    where = listed_calls(replace(wanted, since=earliest.isoformat(), until=wanted.since)).add(has_just_ended)
     sql = f"SELECT {START} FROM {ALL_MODEL_CALLS} WHERE {where} ORDER BY ts LIMIT 1"
-    ended_since = f"{START} + ifNull(latency_ms, 0) * 1000 >= {to_microseconds(start)}"
-    rows = database.query(sql, where.parameters, _keep_calls_since(earliest, of_runs_with=ended_since))
+    rows = database.query(sql, where.parameters, _keep_calls_since(earliest))
     if not rows:
         return None
     return from_microseconds(rows[0][0])
@@ -126,10 +133,14 @@ def find_causes(
     ]
 
 
-def _keep_calls_since(time: datetime, of_runs_with: str = "1") -> TableFilters:
-    """Hide the older steps, and the runs that have no newer step which meets a condition."""
-    is_recent = _is_since(time)
-    return {"steps": is_recent, "runs": f"id IN (SELECT run FROM steps WHERE {is_recent} AND {of_runs_with})"}
+def _has_step(database: Database, since: datetime, condition: str) -> bool:
+    """Look for a recent step of any run. That is much cheaper than a query of calls, which it can often spare."""
+    return bool(database.query(f"SELECT 1 FROM steps FINAL WHERE {_is_since(since)} AND {condition} LIMIT 1"))
+
+
+def _keep_calls_since(time: datetime) -> TableFilters:
+    """Hide the older steps, and the runs that have no newer one."""
+    return {"steps": _is_since(time), "runs": "id IN (SELECT run FROM steps)"}
 
 
 def _is_since(time: datetime) -> str:
