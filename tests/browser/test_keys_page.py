@@ -30,8 +30,7 @@ def test_an_admin_sees_a_key_once_and_confirms_before_revoking_it(site, page):
 
     page.goto("/keys")
     assert key not in page.content()
-    page.set_viewport_size({"width": 375, "height": 700})
-    assert layout_problems(page) == []
+    assert layout_problems(page, 375) == []
     page.get_by_role("button", name="Revoke shop-bot").click()
     page.get_by_role("button", name="Cancel").click()
     assert status_with(key) == 200
