@@ -15,6 +15,7 @@ from support.http import JSON, fetch
 from support.journals import write
 from support.site import failed_booking, long_story, site_in
 from support.stories import Story
+from support.team import add_key, team_site
 
 pytestmark = pytest.mark.slow
 
@@ -133,3 +134,17 @@ def test_a_request_without_the_token_is_refused(site):
     refusal = fetch(site.serve.dashboard_port, "POST", "/mcp", message, JSON)
     assert refusal.status == 401
     assert "PLAYHEAD_TOKEN" in refusal.json["error"]["message"]
+
+
+def test_a_key_reads_only_its_project_and_only_with_its_role(tmp_path):
+    with team_site(tmp_path) as team:
+        team.sender.chat("ticket-1", "Where is my parcel?")
+        add_key(team, "hr-bot", "send", "hr").chat("ticket-1", "Salary of zebrafinch")
+        viewer = team.viewer.secret
+
+        assert "zebrafinch" in call(team, "search_runs", team.owner.secret)
+        assert [row.split()[0] for row in call(team, "search_runs", viewer).splitlines()[1:]] == ["@shop:ticket-1"]
+        assert "Where is my parcel?" in call(team, "get_run", viewer, run="ticket-1")
+        for name in ("get_run", "why", "get_tape"):
+            assert "there is no run" in call(team, name, viewer, is_error=True, run="@hr:ticket-1")
+        assert team.sender.post("/mcp", {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).status == 403
