@@ -14,4 +14,5 @@ def mcp(request: Request, services: AppServices) -> Response:
     from playhead.dashboard.mcp_server import McpResponse
     from playhead.dashboard.mcp_tools import RunTools
 
-    return McpResponse(RunTools(services, str(request.base_url).rstrip("/")))
+    server_url = services.recorder.config.handoff.dashboard_url or str(request.base_url)
+    return McpResponse(RunTools(services, server_url.rstrip("/")))
