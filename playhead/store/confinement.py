@@ -66,7 +66,7 @@ def build_table_filters(project: str) -> TableFilters:
         "terms": is_own_run,
         "events": f"(run != '' AND {is_own_run}) OR (run = '' AND (kind = 'policy' OR {is_own_report}))",
         # Projects that send the same prompt share its row.
-        "versions": f"id IN (SELECT setup FROM steps WHERE {is_own_run})",
+        "versions": f"id IN (SELECT setup FROM $database.steps WHERE {is_own_run})",
         "audit_log": f"project = '{project}'",
         "alert_notices": f"project = '{project}'",
         "access_keys": NO_ROWS,

@@ -19,7 +19,10 @@ Parameters = Mapping[str, int | str | list[str]]
 Row = Sequence[Any]
 Settings = dict[str, int | str]
 TableFilters = Mapping[str, str]
-"""For each table that a query may read, the SQL condition that its rows must meet. Other tables look empty."""
+"""For each table that a query may read, the SQL condition that its rows must meet. Other tables look empty.
+
+A condition names another table as `$database.NAME`, since the nodes of a cluster may have another current database.
+"""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -130,7 +133,7 @@ class ClickHouse:
         self._on_close = on_close
         self._idle_clients: queue.SimpleQueue[Client] = queue.SimpleQueue()
         self._statement_starts: dict[int | None, float] = {}  # by thread id
-        self._tables: list[str] = []  # read by the first query that has filters
+        self._tables: list[tuple[str, str]] = []  # each with its database, read by the first query that has filters
 
     def query(
         self, sql: str, parameters: Parameters | None = None, filters: TableFilters | None = None
@@ -190,10 +193,14 @@ class ClickHouse:
             return {}
         if not self._tables:
             self._check_filters_apply(client)
-            sql = "SELECT name FROM system.tables WHERE database = currentDatabase() AND engine != 'View'"
-            self._tables = [name for (name,) in client.query(sql).result_rows]
-        # On a cluster, the rows of NAME are in NAME_local.
-        conditions = {table: filters.get(table.removesuffix("_local"), "0") for table in self._tables}
+            sql = "SELECT database, name FROM system.tables WHERE database = currentDatabase() AND engine != 'View'"
+            self._tables = [(database, table) for database, table in client.query(sql).result_rows]
+        conditions = {}
+        for database, table in self._tables:
+            condition = filters.get(table.removesuffix("_local"), "0")  # on a cluster, NAME_local has NAME's rows
+            conditions[f"{database}.{table}"] = condition.replace("$database", sql_identifier(database))
+        if not conditions:
+            raise StoreError(f"{self.name} lists no tables, so it cannot keep projects apart. Run `playhead doctor`.")
         return {_FILTERS_SETTING: _format_map(conditions)}
 
     def _check_filters_apply(self, client: "Client") -> None:

@@ -12,7 +12,7 @@ from playhead.analysis.findings.scores import format_group_title
 from playhead.schemas import jsontext
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.projects import DEFAULT_PROJECT, NAME_PATTERN
+from playhead.schemas.projects import DEFAULT_PROJECT, NAME_PATTERN, project_of
 from playhead.schemas.runs import RunPage, RunSummary
 from playhead.schemas.stats import RunList
 from playhead.store import filters, id_filters
@@ -140,7 +140,15 @@ def find_runs_to_delete(
         _check_users_are_known(database)
     where = runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
-    return [run_id.decode() for (run_id,) in rows]
+    runs = [run_id.decode() for (run_id,) in rows]
+
+    projects = sorted(set(map(project_of, runs)))
+    if len(projects) > 1 and (user or session or tags):
+        raise PlayheadError(
+            f"runs of {len(projects)} projects match ({', '.join(projects[:10])}), and one name may mean different "
+            f"people in each. Choose one, as with --project {projects[0]}. Nothing was deleted."
+        )
+    return runs
 
 
 def _check_users_are_known(database: Database) -> None:
@@ -154,9 +162,16 @@ def _check_users_are_known(database: Database) -> None:
 
 
 def find_judges_runs(database: Database, runs: Sequence[str]) -> list[str]:
-    """Return the runs in which a judge read one of these runs."""
-    rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", id_filters.judges_of(runs))
-    return [run_id.decode() for (run_id,) in rows]
+    """Return the runs in which a judge read one of these runs.
+
+    Any sender can set a judge's tags, so only the runs of the same project count.
+    """
+    found = []
+    for project in sorted(set(map(project_of, runs))):
+        judges = id_filters.judges_of([run for run in runs if project_of(run) == project])
+        rows = query_batches(database, "SELECT DISTINCT id FROM runs WHERE $where", judges)
+        found += [run_id.decode() for (run_id,) in rows if project_of(run_id.decode()) == project]
+    return found
 
 
 def find_existing_runs(database: Database, runs: Sequence[str]) -> set[str]:

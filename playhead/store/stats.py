@@ -1,7 +1,7 @@
 """Compute figures over many runs: for causes, tools, gates, models, modules and routes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import asdict
@@ -36,6 +36,7 @@ from playhead.store.call_filters import (
     TOOL_OUTCOMES,
     without_numbers,
 )
+from playhead.store.confinement import confine
 from playhead.store.database import Database, Row, from_microseconds
 from playhead.store.filters import (
     ALL_MODEL_CALLS,
@@ -113,9 +114,10 @@ class _StatsQueries:
 
     def __init__(self, database: Database, wanted: StatsFilter) -> None:
         self.shortened: list[str] = []
-        self._database = database
+        # The conditions apply to both runs and calls, which have their run's id in different columns.
+        self._database = confine(database, wanted.project)
         self._wanted = wanted
-        self._where = _real_rows(wanted)
+        self._where = _real_rows(replace(wanted, project=""))
         key = self._where.bind_text(wanted.by)
         self._tag_value = f"if({key} != '' AND mapContains(tags, {key}), tags[{key}], NULL)"
 

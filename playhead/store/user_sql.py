@@ -11,7 +11,7 @@ OUTFILE, and read any file through `file()` or DESCRIBE. So there are three more
 3. The query runs as a subquery, where it can only be a SELECT.
 
 A project's member may name only the views, and not the tables behind them. ClickHouse also chooses a table's filter by
-its alias, so that `steps AS runs` could get the wrong one.
+its alias, so a table that was given another's name would get the wrong filter.
 """
 
 import itertools

@@ -1,29 +1,64 @@
 """A confined database shows one project's rows, however a query reaches a table."""
 
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
+from playhead.config.home import Home
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import LoggedOut
 from playhead.schemas.exchange import Event, now
+from playhead.schemas.settings import Config, StoreSettings
 from playhead.store.confinement import build_table_filters, confine
+from playhead.store.connection import open_clickhouse
+from playhead.store.database import StoreError
 from playhead.store.filters import RunFilter
 from playhead.store.read import get_events_without_run, get_recording
-from playhead.store.runs import find_run_id, list_projects, list_runs, resolve_run
+from playhead.store.runs import find_run_id, find_runs_to_delete, list_projects, list_runs, resolve_run
 from playhead.store.tool_examples import find_tool_examples
 from playhead.store.user_sql import VIEWS, run_query
 from support.journals import TABLES
+from support.processes import Workspace
 from support.projects import CANARY, project_story, store_stories
+
+OLDEST_ENGINE = Path(sys.prefix) / "oldest-clickhouse"
+
+
+@contextlib.contextmanager
+def oldest_server(folder):
+    """Yield a connection to a stand-in server that runs the oldest engine that is supported."""
+    if not OLDEST_ENGINE.is_dir():
+        pytest.skip("`make test-slow` installs the oldest engine")
+    with Workspace(folder) as workspace:
+        command = [sys.executable, "-m", "support.clickhouse_server", folder / "server"]
+        env = {"PYTHONPATH": f"{OLDEST_ENGINE}:{Path(__file__).parents[1]}"}
+        url = workspace.spawn(command, env, stdout=subprocess.PIPE, text=True).stdout.readline().strip()
+        config = Config(store=StoreSettings(url=f"{url}/playhead"))
+        with contextlib.closing(open_clickhouse(Home(workspace.home), config)) as database:
+            yield database
+
+
+@pytest.fixture(scope="module", params=["embedded", pytest.param("oldest server", marks=pytest.mark.slow)])
+def empty_store(request, tmp_path_factory):
+    if request.param == "embedded":
+        yield request.getfixturevalue("engine")
+        return
+    with oldest_server(tmp_path_factory.mktemp("oldest")) as database:
+        yield database
 
 
 @pytest.fixture(scope="module")
-def store(engine, tmp_path_factory):
+def store(empty_store, tmp_path_factory):
     """Three projects that use one label. Only `hr` has the canary."""
     stories = [project_story("default", "parcel"), project_story("shop", "parcel"), project_story("hr", CANARY)]
     stories.append(project_story("hr", CANARY, label="leave-2"))
     reports = [Event(f"@hr:{CANARY}", now(), None, "comparison", {}), Event("@shop:c", now(), None, "comparison", {})]
     reports += [Event("e", now(), None, "experiment", {}), LoggedOut().as_event(None, now(), CANARY)]
-    store_stories(engine, tmp_path_factory.mktemp("home"), stories, reports)
-    return engine
+    store_stories(empty_store, tmp_path_factory.mktemp("home"), stories, reports)
+    return empty_store
 
 
 def dump(database, sql):
@@ -71,6 +106,20 @@ def test_a_confinement_ends_with_its_query_and_never_widens(store):
 def test_a_report_belongs_to_the_project_that_its_id_names(store):
     found = {name: [event.id for event in get_events_without_run(confine(store, name))] for name in ("shop", "default")}
     assert found == {"shop": ["@shop:c"], "default": ["e"]}
+
+
+def test_a_table_without_a_filter_shows_no_rows(store):
+    assert store.query("SELECT count() FROM steps", filters={"runs": "1"})[0][0] == 0
+
+
+@pytest.mark.parametrize("handling", ["ignored", "refused"])
+def test_a_server_that_does_not_apply_filters_shows_nothing(store, monkeypatch, handling):
+    """The first name is a harmless setting of the same type, and the second does not exist."""
+    names = {"ignored": "http_response_headers", "refused": "no_such_setting"}
+    monkeypatch.setattr("playhead.store.database._FILTERS_SETTING", names[handling])
+    monkeypatch.setattr(store, "_tables", [])
+    with pytest.raises(StoreError, match="cannot keep projects apart"):
+        confine(store, "shop").query("SELECT id FROM runs")
 
 
 def test_a_projects_name_cannot_carry_sql(store):
@@ -129,6 +178,12 @@ def test_the_owner_lists_projects_and_filters_by_one(store):
     assert list_projects(confine(store, "shop")) == ["shop"]
     for project, ids in {"shop": ["@shop:ticket-1"], "default": ["ticket-1"], "sho": []}.items():
         assert [run.id for run in list_runs(store, RunFilter(project=project)).runs] == ids
+
+
+def test_a_user_is_deleted_in_one_project_at_a_time(store):
+    with pytest.raises(PlayheadError, match="runs of 3 projects match"):
+        find_runs_to_delete(store, [], "", user="user-1")
+    assert find_runs_to_delete(confine(store, "shop"), [], "", user="user-1") == ["@shop:ticket-1"]
 
 
 def test_a_simulator_gets_examples_only_from_the_runs_own_project(store):

@@ -20,6 +20,7 @@ from playhead.schemas.stats import (
     TargetStats,
     ToolStats,
 )
+from playhead.store.confinement import confine
 from playhead.store.read import list_policies
 from playhead.store.stats import (
     StatsFilter,
@@ -104,7 +105,8 @@ def routes(services: AppServices, scope: FigureScope) -> RoutesView:
     database = services.database()
     found = get_stats(database, StatsFilter(**asdict(scope), limit=_MAX_ROWS, parts=("routes", "targets")))
     policy_calls = count_calls_by_policy(database, scope)
-    policies = [replace(policy, calls=policy_calls.get(policy.id, 0)) for policy in list_policies(database)]
+    used_policies = list_policies(confine(database, scope.project))
+    policies = [replace(policy, calls=policy_calls.get(policy.id, 0)) for policy in used_policies]
     if not found.routes:
         return RoutesView([], policies)
 
