@@ -125,7 +125,10 @@ def check_settings(config: Config, files: Iterable[Path], environment: Mapping[s
     for warning in route_warnings(config):
         yield Check("settings", "warning", warning)
     key_variables = [config.upstreams[name].api_key_env for name in upstreams_without_key]
-    for variable in [*key_variables, config.handoff.webhook_env]:
+    webhook_variables: list[str | None] = []
+    for webhook in [config.handoff, *config.alerts]:
+        webhook_variables += [webhook.webhook_env, webhook.secret_env]
+    for variable in dict.fromkeys([*key_variables, *webhook_variables]):
         if variable and not environment.get(variable, "").strip():
             yield Check("settings", "warning", f"the settings name the variable {variable}, which is not set")
 

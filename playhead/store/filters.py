@@ -82,7 +82,7 @@ LIVE_RUNS_WITH_A_CAUSE = f"(SELECT * FROM {LIVE_RUNS} WHERE {CURRENT_CAUSE} != '
 _RUN_FIELDS = "(SELECT id AS run, tags AS run_tags, replay_of, user, session, passed FROM runs FINAL)"
 
 _HAS_ENDED = "(status IS NOT NULL OR error != '')"
-_WAS_REFUSED = "(error IN ('limit', 'stopped') AND ifNull(status, 0) = 400 AND empty(attempts))"
+_WAS_REFUSED = "(error IN ('limit', 'stopped', 'budget') AND ifNull(status, 0) = 400 AND empty(attempts))"
 
 
 def _model_calls(condition: str) -> str:

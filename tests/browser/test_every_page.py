@@ -34,6 +34,7 @@ PAGES = [
     "/tools",
     "/routes",
     "/policies/{policy}",
+    "/alerts",
     "/versions",
     "/versions/{version}",
     "/review",

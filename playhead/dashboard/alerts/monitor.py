@@ -20,8 +20,8 @@ from playhead.schemas.exchange import now
 log = logging.getLogger(__name__)
 
 _INTERVAL_SECONDS = 5.0
-_LONGEST_REST_SECONDS = 15.0
-_REST_PER_SECOND_OF_WORK = 20
+_LONGEST_REST_SECONDS = 10.0
+_REST_PER_SECOND_OF_WORK = 10
 _SETTLING_TIME = timedelta(seconds=2)  # the calls that began just now may not have reached the store
 _MAX_LAG_SECONDS = 15
 _SHUTDOWN_SECONDS = 3.0

@@ -21,7 +21,7 @@ from playhead.schemas.alerts import AlertNotice, AlertSettings
 from playhead.schemas.budgets import BudgetUse
 from playhead.schemas.callers import OWNER
 from playhead.schemas.events import Started
-from playhead.schemas.exchange import now
+from playhead.schemas.exchange import Fault, now
 from playhead.schemas.runs import TRIAL_TAG
 from playhead.schemas.settings import Config
 from playhead.schemas.webhooks import Delivery
@@ -101,6 +101,7 @@ def test_the_error_rate_counts_real_recent_calls_in_its_scope(lab):
         story_of("@shop:bad", action=fail, model="other"),
         story_of("good"),
         story_of("old", 600, fail),
+        story_of("refused", action=lambda talk: talk.fails(400, "spent", fault=Fault("budget", "spent"))),
         story_of("trial", action=fail, **{TRIAL_TAG: "1"}),
         replay,
     )
