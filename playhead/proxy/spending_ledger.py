@@ -7,7 +7,8 @@ waits for the store, and budgets hold while the store is down.
 
 import logging
 import sqlite3
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,28 +19,36 @@ from playhead.schemas.exchange import new_id
 
 log = logging.getLogger(__name__)
 
+PEER_SILENCE_SECONDS = 10.0
+"""After this long without news of an instance, its reservations no longer hold."""
+
 _LOCK_TIMEOUT_SECONDS = 5
 _MAX_ROWS_PER_WRITE = 1000  # The proxy waits while the recorder writes.
 
-# `pending_usd` is for the calls in flight, and `changes` rises whenever `usd` does.
+# The columns are described in `LedgerEntry`. `changes` rises whenever one of this instance's own figures changes.
 _SETUP = """
     CREATE TABLE IF NOT EXISTS spending (
         project, scope, name, day,
-        usd DEFAULT 0.0, inexact_calls DEFAULT 0, pending_usd DEFAULT 0.0, largest_call_usd,
+        usd DEFAULT 0.0, inexact_calls DEFAULT 0, reserved_usd DEFAULT 0.0, pending_usd DEFAULT 0.0, largest_call_usd,
         elsewhere_usd DEFAULT 0.0, changes DEFAULT 0, sent_changes DEFAULT 0,
         PRIMARY KEY (project, scope, name, day)
     ) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS unsent ON spending (day) WHERE changes > sent_changes;
+    CREATE TABLE IF NOT EXISTS reserved_elsewhere (
+        project, scope, name, usd, seen_at, PRIMARY KEY (project, scope, name)
+    );
     CREATE TABLE IF NOT EXISTS facts (name PRIMARY KEY, value)
 """
 _IS_ACCOUNT = "project = ? AND scope = ? AND name = ?"
 
 
 class LedgerEntry(NamedTuple):
-    """A change to the figures of some accounts."""
+    """A change to the figures of an account."""
 
     usd: float = 0.0
     inexact_calls: int = 0
+    reserved_usd: float = 0.0
+    """What the call may cost, for as long as it is in flight."""
     pending_usd: float = 0.0
     """What to count for the call if the proxy dies before the call ends."""
     call_usd: float | None = None
@@ -50,6 +59,8 @@ class AccountHistory(NamedTuple):
     """An account's spending in this month."""
 
     days: list[DaySpending]
+    reserved_usd: float
+    """What all instances have reserved for their calls in flight."""
     largest_call_usd: float | None
     """The highest cost of a response at this instance. None before the first one."""
 
@@ -83,33 +94,49 @@ class SpendingLedger:
         """Count the calls that were in flight when an earlier proxy died, and forget earlier months."""
         self._write(
             "UPDATE spending SET usd = usd + pending_usd, inexact_calls = inexact_calls + 1, pending_usd = 0.0, "
-            "changes = changes + 1 WHERE round(pending_usd, 9) > 0"
+            "reserved_usd = 0.0, changes = changes + 1 WHERE reserved_usd > 0 OR pending_usd > 0"
         )
         self._write("DELETE FROM spending WHERE day < ?", [(period_start("month", today).isoformat(),)])
 
     def history(self, account: Account, today: date) -> AccountHistory:
+        [(reserved_elsewhere,)] = self._read(
+            f"SELECT total(usd) FROM reserved_elsewhere WHERE {_IS_ACCOUNT} AND seen_at > ?",
+            (*account, time.time() - PEER_SILENCE_SECONDS),
+        )
         rows = self._read(
-            f"SELECT day, usd + elsewhere_usd, largest_call_usd FROM spending WHERE {_IS_ACCOUNT} AND day >= ?",
+            "SELECT day, usd + elsewhere_usd, reserved_usd, largest_call_usd "
+            f"FROM spending WHERE {_IS_ACCOUNT} AND day >= ?",
             (*account, period_start("month", today).isoformat()),
         )
-        days = [DaySpending(account, date.fromisoformat(day), usd) for day, usd, _ in rows]
-        return AccountHistory(days, max((usd for _, _, usd in rows if usd is not None), default=None))
+        days = [DaySpending(account, date.fromisoformat(day), usd, 0, reserved) for day, usd, reserved, _ in rows]
+        largest_call = max((usd for *_, usd in rows if usd is not None), default=None)
+        return AccountHistory(days, reserved_elsewhere + sum(day.reserved_usd for day in days), largest_call)
 
-    def add(self, accounts: Iterable[Account], day: date, entry: LedgerEntry) -> None:
+    def count_instances(self) -> int:
+        """Return how many instances share the budgets, including this one."""
+        rows = self._read("SELECT value FROM facts WHERE name = 'other instances'")
+        if not rows:
+            return 1
+        return 1 + int(rows[0][0])
+
+    def add(self, day: date, entries: Mapping[Account, LedgerEntry]) -> None:
         self._write(
             """
-            INSERT INTO spending (project, scope, name, day, usd, inexact_calls, pending_usd, largest_call_usd, changes)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?, 1)
+            INSERT INTO spending (
+                project, scope, name, day, usd, inexact_calls, reserved_usd, pending_usd, largest_call_usd, changes
+            )
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1)
             ON CONFLICT (project, scope, name, day) DO UPDATE SET
                 usd = usd + excluded.usd,
                 inexact_calls = inexact_calls + excluded.inexact_calls,
-                pending_usd = pending_usd + excluded.pending_usd,
+                reserved_usd = round(reserved_usd + excluded.reserved_usd, 9),
+                pending_usd = round(pending_usd + excluded.pending_usd, 9),
                 largest_call_usd = coalesce(
                     max(largest_call_usd, excluded.largest_call_usd), largest_call_usd, excluded.largest_call_usd
                 ),
                 changes = changes + 1
             """,
-            [(*account, day.isoformat(), *entry) for account in accounts],
+            [(*account, day.isoformat(), *entry) for account, entry in entries.items()],
         )
 
     def has_synced(self, settings_digest: str, since: float) -> bool:
@@ -129,11 +156,12 @@ class SpendingLedger:
 
     def list_unsent(self) -> list[UnsentSpending]:
         rows = self._read(
-            "SELECT project, scope, name, day, usd, inexact_calls, changes FROM spending WHERE changes > sent_changes"
+            "SELECT project, scope, name, day, usd, inexact_calls, reserved_usd, changes "
+            "FROM spending WHERE changes > sent_changes"
         )
         return [
-            UnsentSpending(DaySpending(Account(*account), date.fromisoformat(day), usd, inexact_calls), changes)
-            for *account, day, usd, inexact_calls, changes in rows
+            UnsentSpending(DaySpending(Account(*account), date.fromisoformat(day), usd, inexact, reserved), changes)
+            for *account, day, usd, inexact, reserved, changes in rows
         ]
 
     def mark_sent(self, sent: Iterable[UnsentSpending]) -> None:
@@ -153,8 +181,16 @@ class SpendingLedger:
             [(*spending.account, spending.day.isoformat(), spending.usd) for spending in days],
         )
 
-    def mark_synced(self, settings_digest: str, time: float) -> None:
-        self._write("REPLACE INTO facts VALUES (?, ?)", [(f"synced {settings_digest}", time)])
+    def set_other_instances(self, count: int, reserved: Mapping[Account, float]) -> None:
+        """Note how many other instances are running, and what they have reserved."""
+        seen_at = time.time()
+        rows = [(*account, usd, seen_at) for account, usd in reserved.items()]
+        self._write("REPLACE INTO reserved_elsewhere VALUES (?, ?, ?, ?, ?)", rows)
+        self._write("DELETE FROM reserved_elsewhere WHERE seen_at != ?", [(seen_at,)])
+        self._write("REPLACE INTO facts VALUES ('other instances', ?)", [(count,)])
+
+    def mark_synced(self, settings_digest: str, began: float) -> None:
+        self._write("REPLACE INTO facts VALUES (?, ?)", [(f"synced {settings_digest}", began)])
 
     def _read(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
         try:

@@ -6,13 +6,13 @@ import sqlite3
 import threading
 import time
 from collections import defaultdict
-from datetime import date
+from datetime import date, timedelta
 from typing import Protocol
 
 from playhead.analysis.budgets import describe_spent_budget, measure_budget
 from playhead.config.home import Home
 from playhead.proxy.keys import KeyRing
-from playhead.proxy.spending_ledger import SpendingLedger
+from playhead.proxy.spending_ledger import PEER_SILENCE_SECONDS, SpendingLedger
 from playhead.schemas.budgets import Account, AccountBudget, BudgetSettings, BudgetUse, DaySpending, period_start
 from playhead.schemas.callers import Caller
 from playhead.schemas.errors import PlayheadError
@@ -23,8 +23,7 @@ from playhead.store.database import ClickHouse, Database, StoreError
 
 log = logging.getLogger(__name__)
 
-SYNC_INTERVAL_SECONDS = 1.0
-
+_SYNC_INTERVAL_SECONDS = 1.0
 _OVERLAP_MICROSECONDS = 15 * 10**6  # A row appears some time after it is stamped, so each sync looks back this far.
 _STOP_TIMEOUT_SECONDS = 5.0
 
@@ -155,7 +154,7 @@ class BudgetService:
             is_last_time = self._stopping.is_set()
             if self.has_budgets():
                 self._try_to_sync(store)
-            self._stopping.wait(SYNC_INTERVAL_SECONDS)
+            self._stopping.wait(_SYNC_INTERVAL_SECONDS)
         with self._sync_lock:
             self._ledger.close()
 
@@ -189,12 +188,20 @@ class BudgetService:
         keys = self._list_key_budgets()
         if self._synced_budgets != (settings, keys):  # A new budget counts from the start of the month.
             self._copied_until = 0
-        first_day = period_start("month", now().date())
+        today = now().date()
+        first_day = period_start("month", today)
         began = time.time_ns() // 1000
         spending.copy_uncounted_steps(database, settings, [key.account for key in keys], first_day, self._copied_until)
         self._copied_until = began - _OVERLAP_MICROSECONDS
         self._synced_budgets = (settings, keys)
 
         store_time = spending.get_store_time(database)
+        others = []
+        if database.is_shared:
+            spending.announce_instance(database, source, today)
+            others = spending.list_other_instances(database, source, store_time - int(PEER_SILENCE_SECONDS * 10**6))
+        # In this order, a call that ends meanwhile is for a moment both reserved and spent, and never neither.
+        reserved = spending.sum_reservations(database, others, today - timedelta(days=1))
         self._ledger.set_spent_elsewhere(spending.list_spent_elsewhere(database, source, first_day, self._read_until))
+        self._ledger.set_other_instances(len(others), reserved)
         self._read_until = store_time - _OVERLAP_MICROSECONDS

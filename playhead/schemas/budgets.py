@@ -123,6 +123,7 @@ class DaySpending(NamedTuple):
     day: date
     usd: float
     inexact_calls: int = 0
+    reserved_usd: float = 0.0
 
 
 class BudgetUse(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ Each instance writes only its own totals, and a later total replaces an earlier 
 changes nothing, and an account's spending is the sum of its rows.
 """
 
+import time
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 
@@ -24,6 +25,7 @@ _COLUMNS = {
     "version": "UInt64",
     "usd": "Float64",
     "inexact_calls": "UInt64",
+    "reserved_usd": "Float64",
 }
 _TOTALS = "SELECT project, scope, name, toString(day), sum(usd), sum(inexact_calls) FROM spending FINAL"
 _BY_ACCOUNT_AND_DAY = "GROUP BY project, scope, name, day"
@@ -34,10 +36,38 @@ _MAX_NAMES_PER_QUERY = 2000
 def write_own_spending(database: ClickHouse, source: str, totals: Iterable[tuple[DaySpending, int]]) -> None:
     """Store an instance's totals. Each comes with a version, which must rise whenever the total changes."""
     rows = [
-        (spending.day, *spending.account, source, version, spending.usd, max(0, spending.inexact_calls))
+        (spending.day, *spending.account, source, version, spending.usd, spending.inexact_calls, spending.reserved_usd)
         for spending, version in totals
     ]
     database.insert("spending", _COLUMNS, rows)
+
+
+def announce_instance(database: ClickHouse, source: str, today: date) -> None:
+    """Tell the other instances that this one is running."""
+    database.insert("spending", _COLUMNS, [(today, "", "instance", "", source, time.time_ns(), 0.0, 0, 0.0)])
+
+
+def list_other_instances(database: Database, source: str, announced_since: int) -> list[str]:
+    """List the other instances that have announced themselves since a store time."""
+    rows = database.query(
+        "SELECT DISTINCT source FROM spending WHERE project = '' AND scope = 'instance' AND source != {source:String} "
+        "AND written_at >= fromUnixTimestamp64Micro({since:Int64})",
+        {"source": source, "since": announced_since},
+    )
+    return [other.decode() for (other,) in rows]
+
+
+def sum_reservations(database: Database, sources: list[str], first_day: date) -> dict[Account, float]:
+    """Return what these instances have reserved for their calls in flight."""
+    if not sources:
+        return {}
+    rows = database.query(
+        "SELECT project, scope, name, sum(reserved_usd) FROM spending FINAL "
+        "WHERE day >= toDate({first_day:String}) AND source IN {sources:Array(String)} AND reserved_usd > 0 "
+        "GROUP BY project, scope, name",
+        {"first_day": first_day.isoformat(), "sources": sources},
+    )
+    return {Account(project.decode(), scope.decode(), name.decode()): usd for project, scope, name, usd in rows}
 
 
 def copy_uncounted_steps(
@@ -53,7 +83,7 @@ def copy_uncounted_steps(
     database.execute(
         f"""
         INSERT INTO spending ({", ".join(_COLUMNS)})
-        SELECT day, project, account.1, account.2, id, version, usd, is_inexact
+        SELECT day, project, account.1, account.2, id, version, usd, is_inexact, 0
         FROM (
             SELECT
                 toDate(ts) AS day, id, version, user, run,
@@ -93,7 +123,7 @@ def get_store_time(database: Database) -> int:
 
 def list_spent_elsewhere(database: Database, source: str, first_day: date, written_since: int) -> list[DaySpending]:
     """Sum all rows but an instance's own, for the accounts and days that have had such a row since a store time."""
-    is_other = "day >= toDate({first_day:String}) AND source != {source:String}"
+    is_other = "day >= toDate({first_day:String}) AND scope != 'instance' AND source != {source:String}"
     changed = (
         "SELECT day, project, scope, name FROM spending "
         f"WHERE {is_other} AND written_at >= fromUnixTimestamp64Micro({{since:Int64}})"
@@ -116,7 +146,7 @@ def list_spending(database: Database, users: Sequence[str], first_day: date, tod
         )"""
         for is_in_period in (is_in_month, "day = toDate({today:String})")
     )
-    sql = f"{_TOTALS} WHERE {is_in_month} AND (scope != 'user' OR {is_top_user}) {_BY_ACCOUNT_AND_DAY}"
+    sql = f"{_TOTALS} WHERE {is_in_month} AND (scope IN ('key', 'project') OR {is_top_user}) {_BY_ACCOUNT_AND_DAY}"
     rows = list(database.query(sql, parameters))
 
     sql = f"{_TOTALS} WHERE {is_in_month} AND scope = 'user' AND name IN {{users:Array(String)}} {_BY_ACCOUNT_AND_DAY}"

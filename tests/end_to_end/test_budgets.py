@@ -1,11 +1,14 @@
 """Budgets with real servers: across a crash, a deletion, an outage of the store and two instances."""
 
+import contextlib
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from playhead.config.home import Home
+from playhead.proxy.spending_ledger import SpendingLedger
 from support.builders import CHAT
 from support.http import JSON, fetch, wait_for
 from support.processes import Workspace
@@ -68,21 +71,22 @@ def test_a_key_has_its_own_budget_and_a_viewer_sees_only_their_project(workspace
     assert spending(serve, as_viewer) == {("shop", "key", "bot"): 2, ("shop", "user", "ann"): 1}
 
 
-def test_instances_share_a_budget(workspace, upstream, server_url, tmp_path):
+def test_instances_overshoot_a_shared_budget_by_at_most_one_call_each(workspace, upstream, server_url, tmp_path):
     provider = upstream(model)
     with Workspace(tmp_path / "other") as other:
         for place in (workspace, other):
-            place.configure(settings_for(provider) + PROJECT_BUDGET)
+            place.configure(f"{settings_for(provider)}[budgets.projects.default]\nday_usd = 20.5\n")
         first = workspace.serve(PLAYHEAD_STORE_URL=server_url)
         assert statuses(first, 2) == [200, 200]
         assert spending(first) == {("default", "project", "default"): 2}
 
-        # Even a new instance knows of those calls. At worst, each instance then spends all that is left.
         second = other.serve(PLAYHEAD_STORE_URL=server_url)
-        spending(second)
-        with ThreadPoolExecutor(40) as pool:
-            list(pool.map(lambda serve: statuses(serve, 1), [first, second] * 20))
-        assert 4 <= len(provider.seen) <= 2 + 2 * 2
+        for place in (workspace, other):
+            with contextlib.closing(SpendingLedger(Home(place.home).spending)) as ledger:
+                wait_for(lambda: ledger.count_instances() == 2)
+        with ThreadPoolExecutor(60) as pool:
+            list(pool.map(lambda serve: statuses(serve, 1), [first, second] * 30))
+        assert 21 <= len(provider.seen) <= 22
 
         wait_for(lambda: spending(first) == spending(second) == {("default", "project", "default"): len(provider.seen)})
         assert statuses(first, 1) + statuses(second, 1) == [400, 400]

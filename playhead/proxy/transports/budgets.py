@@ -3,6 +3,9 @@
 It admits calls as `limits.py` does. Each call reserves its estimate. While the reservations cover what is left of a
 budget, further calls wait for the real figures. So an instance overshoots by about one call, and an estimate that is
 too high never causes a refusal.
+
+Instances learn of each other's spending and reservations a moment late. So each lets its latest calls take only an
+equal share of what is left. A call beyond that share waits.
 """
 
 import asyncio
@@ -10,6 +13,7 @@ import dataclasses
 import functools
 import time
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from datetime import date
 
@@ -42,6 +46,8 @@ FIRST_CALL_USD = 1.0
 example behind the id of a file or of an earlier response."""
 
 _SYNC_WAIT_SECONDS = 5.0
+_RECENT_SECONDS = 5.0  # Long enough for the others to learn of a call, and for this instance to learn of theirs.
+_DECIMALS = 9  # The ledger rounds reservations to this, so that none is left over when all have ended.
 
 
 class SpendingTransport(WrappingTransport):
@@ -111,11 +117,51 @@ class BudgetedCall:
     """What it counts for if nobody waits for its response."""
     pending_usd: float = 0.0
     """What the ledger counts for it if the proxy dies now."""
+    reserved: dict[Account, float] = field(default_factory=dict)
+    """What each account has reserved for it, until it is charged."""
     charged: Charge = field(default_factory=Charge)
 
     @property
     def accounts(self) -> tuple[Account, ...]:
         return tuple(budget.account for budget in self.budgets)
+
+
+class _RecentCalls:
+    """Sums the calls that were admitted so recently that other instances may not have allowed for them."""
+
+    def __init__(self) -> None:
+        self._by_age: deque[tuple[float, BudgetedCall]] = deque()
+        self._amounts: dict[BudgetedCall, dict[Account, float]] = {}
+        self._totals: dict[Account, float] = {}
+
+    def add(self, call: BudgetedCall) -> None:
+        self._forget_old_calls()
+        self._by_age.append((time.monotonic(), call))
+        self._count(call, dict(call.reserved))
+
+    def update(self, call: BudgetedCall) -> None:
+        """Count a call by its charge, in place of its reservation."""
+        if call in self._amounts:
+            self._count(call, dict.fromkeys(call.accounts, round(call.charged.usd, _DECIMALS)))
+
+    def total(self, account: Account) -> float:
+        self._forget_old_calls()
+        return self._totals.get(account, 0.0)
+
+    def _forget_old_calls(self) -> None:
+        while self._by_age and self._by_age[0][0] <= time.monotonic() - _RECENT_SECONDS:
+            _, call = self._by_age.popleft()
+            self._count(call, {})
+            del self._amounts[call]
+
+    def _count(self, call: BudgetedCall, amounts: dict[Account, float]) -> None:
+        before = self._amounts.get(call, {})
+        self._amounts[call] = amounts
+        for account in call.accounts:
+            change = amounts.get(account, 0.0) - before.get(account, 0.0)
+            total = round(self._totals.pop(account, 0.0) + change, _DECIMALS)
+            if total > 0:
+                self._totals[account] = total
 
 
 class BudgetKeeper:
@@ -128,7 +174,7 @@ class BudgetKeeper:
         self._ledger = ledger
         self._responses = responses
         self._prompt_reader = PromptReader()
-        self._reserved: dict[Account, dict[BudgetedCall, float]] = {}
+        self._recent = _RecentCalls()
         # Each lock keeps the calls that wait for the same accounts in their order.
         self._queues: weakref.WeakValueDictionary[tuple[Account, ...], asyncio.Lock] = weakref.WeakValueDictionary()
         self._awaited_sync: tuple[str, float] | None = None
@@ -196,9 +242,12 @@ class BudgetKeeper:
             raise HaltedError(Fault("budget", describe_spent_budget(last_to_reset)))
         if uses and call.estimate.unpriced_model and call.config.budgets.unpriced == "refuse":
             raise HaltedError(Fault("budget", describe_unpriced_call(uses[0][1], call.estimate.unpriced_model)))
+        instances = self._ledger.count_instances()
         for account, use in uses:
-            reserved = sum(self._reserved.get(account, {}).values())
-            if round(use.spent_usd + reserved, 12) >= use.limit_usd:
+            left = round(use.limit_usd - use.spent_usd - histories[account].reserved_usd, 12)
+            recent = self._recent.total(account)
+            has_used_its_share = recent >= (left + recent) / instances
+            if left <= 0 or (instances > 1 and has_used_its_share):
                 return False
 
         self._reserve(call, today, {account: history.largest_call_usd for account, history in histories.items()})
@@ -207,17 +256,20 @@ class BudgetKeeper:
     def _reserve(self, call: BudgetedCall, today: date, largest_calls: dict[Account, float | None]) -> None:
         assert call.estimate
         estimate = call.estimate.usd
-        for account, largest in largest_calls.items():
-            if largest is None:
-                largest = FIRST_CALL_USD
-            self._reserved.setdefault(account, {})[call] = max(estimate, largest)
-
         # The estimate assumes the longest response, so a call that is never seen again counts at most as a real one.
         known = [largest for largest in largest_calls.values() if largest]
         call.unseen_usd = min([estimate, *known])
-        call.pending_usd = min(known, default=estimate)
+        call.pending_usd = round(min(known, default=estimate), _DECIMALS)
         call.day = today
-        self._ledger.add(call.accounts, today, LedgerEntry(pending_usd=call.pending_usd))
+
+        entries = {}
+        for account, largest in largest_calls.items():
+            if largest is None:
+                largest = FIRST_CALL_USD
+            call.reserved[account] = round(max(estimate, largest), _DECIMALS)
+            entries[account] = LedgerEntry(reserved_usd=call.reserved[account], pending_usd=call.pending_usd)
+        self._ledger.add(today, entries)
+        self._recent.add(call)
 
     def _settle(self, call: BudgetedCall, charge: Charge) -> None:
         """Replace the call's reservation, or its earlier charge, with `charge`."""
@@ -228,18 +280,16 @@ class BudgetKeeper:
             pending_usd=-call.pending_usd,
             call_usd=charge.answer_usd,
         )
-        self._ledger.add(call.accounts, call.day, entry)
+        entries = {account: entry._replace(reserved_usd=-call.reserved.get(account, 0.0)) for account in call.accounts}
+        self._ledger.add(call.day, entries)
         call.charged = charge
         call.pending_usd = 0.0
-        for account in call.accounts:
-            reservations = self._reserved.get(account, {})
-            reservations.pop(call, None)
-            if not reservations:
-                self._reserved.pop(account, None)
+        call.reserved.clear()
+        self._recent.update(call)
 
     def _settle_if_uncounted(self, call: BudgetedCall) -> None:
         """Charge the estimate for a call whose response could not be read."""
-        if any(call in self._reserved.get(account, {}) for account in call.accounts):
+        if call.reserved:
             self._settle(call, Charge(call.unseen_usd, is_inexact=True))
 
     def _is_waiting_for_sync(self) -> bool:

@@ -189,8 +189,31 @@ def test_what_was_spent_elsewhere_counts_and_yesterday_does_not(serve, upstream,
     assert statuses(serve(f"{PRICED}{PROJECT}day_usd = 2", up=upstream(model)), 2) == [200, 400]
 
 
+def test_a_call_waits_for_another_instances_calls_in_flight(serve, upstream, ledger):
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 2", up=(up := upstream(model)))
+    ledger.set_other_instances(1, {DEFAULT: 2})
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(statuses, proxy, 1)
+        wait_for(lambda: proxy.entries)
+        ledger.set_spent_elsewhere([DaySpending(DEFAULT, now().date(), 2)])
+        assert (waiting.result(), up.seen) == ([400], [])
+
+
+def test_an_instance_takes_only_its_share_at_once(serve, upstream, ledger, monkeypatch):
+    monkeypatch.setattr("playhead.proxy.transports.budgets._RECENT_SECONDS", 600)
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 6", up=(up := upstream(model)))
+    ledger.set_other_instances(2, {})
+    assert statuses(proxy, 2) == [200, 200]
+    with ThreadPoolExecutor() as pool:
+        entries = len(proxy.entries)
+        waiting = pool.submit(statuses, proxy, 1)
+        wait_for(lambda: len(proxy.entries) > entries)
+        ledger.set_spent_elsewhere([DaySpending(DEFAULT, now().date(), 4)])
+        assert (waiting.result(), len(up.seen)) == ([400], 2)
+
+
 def test_a_call_in_flight_counts_after_the_proxy_has_died(serve, upstream, ledger):
-    ledger.add([DEFAULT], now().date(), LedgerEntry(pending_usd=1))
+    ledger.add(now().date(), {DEFAULT: LedgerEntry(reserved_usd=9, pending_usd=1)})
     assert statuses(serve(f"{PRICED}{PROJECT}day_usd = 2", up=upstream(model)), 2) == [200, 400]
 
 
