@@ -81,6 +81,15 @@ def test_a_judge_works_on_each_api_and_is_recorded_without_its_key(workspace, up
     assert KEY not in repr(journal)
 
 
+def test_a_judges_run_is_in_the_project_of_the_run_that_it_quotes(workspace, upstream):
+    recording = support_chat().recording()
+    recording.run = "@shop:ticket-1"
+    journal = Entries([None])
+    evaluate(workspace, settings(upstream(judges())), recording, journal, OWN_KEY=KEY)
+    [recorded] = journal.exchanges()
+    assert recorded.labels.run.startswith("@shop:")
+
+
 def test_the_judge_sees_each_part_of_the_run_once_and_no_earlier_score(workspace, upstream):
     server = upstream(judges())
     story = support_chat()
