@@ -76,7 +76,7 @@ class Database(Protocol):
     def query(
         self, sql: str, parameters: Parameters | None = None, filters: TableFilters | None = None
     ) -> Sequence[Row]:
-        """Run a query and return its rows. Only a `ProjectDatabase` passes `filters`.
+        """Run a query and return its rows. `filters` hide rows, as a `ProjectDatabase` does.
 
         Strings come back as bytes, because a body need not be UTF-8. Select times as numbers.
         """
