@@ -297,9 +297,10 @@ def list_reports(database: Database, kind: str, report_type: type[_Report]) -> l
 
 
 def get_report(database: Database, kind: str, report_id: str, report_type: type[_Report]) -> tuple[datetime, _Report]:
-    """Return one report with its time."""
+    """Return one report with its time. The id may lack its project, as it does where a laptop has printed it."""
     report_id = report_id[:200]
-    where = Conditions(_HAS_NO_RUN).equals("kind", kind).equals("id", report_id)
+    where = Conditions(_HAS_NO_RUN).equals("kind", kind)
+    where.add(f"(id = {where.bind_text(report_id)} OR endsWith(id, {where.bind_text(f':{report_id}')}))")
     reports = _query_reports(database, where, report_type)
     if not reports:
         raise NotFoundError(f"there is no {kind} '{report_id}'. The {kind}s page lists them.")

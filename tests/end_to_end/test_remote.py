@@ -153,6 +153,24 @@ def test_paid_work_needs_an_admin_and_its_results_reach_the_server(team):
     assert (score["name"], score["source"]) == ("by_card", "evaluator")
 
 
+def test_an_experiment_links_to_its_report_on_the_server(team):
+    (team.laptop.folder / "tasks.csv").write_text("id,input,expected\n1,Hi,paid\n")
+    variants = f"command = {json.dumps([*SMALL_AGENT, '{input}'])}\ntasks = 'tasks.csv'\n[variants.a]\n[variants.b]\n"
+    (team.laptop.folder / "try.toml").write_text(variants)
+    provider = {"OPENAI_BASE_URL": f"{team.site.provider.url}/v1", "OPENAI_API_KEY": KEY}
+    report = json.loads(team.cli("experiment", "try.toml", "--json", role="admin", **provider).stdout)
+    assert report["url"].startswith(team.url)
+    page = team.site.get(report["url"].removeprefix(team.url), {"authorization": f"Bearer {team.keys['view']}"})
+    assert page.status == 200
+
+
+def test_a_proof_is_stored_on_the_server(team):
+    team.site.answers_with(payer("credit", "gift"))
+    prove = ["--prove", "--mock", "pay=paid", f"--upstream=openai={team.site.provider.url}/v1"]
+    team.cli("why", "gift", *prove, OPENAI_API_KEY=KEY)
+    assert json.loads(team.cli("why", "gift", "--json").stdout)["basis"] == "replay"
+
+
 def test_the_proxys_port_and_a_wrong_token_are_named(team):
     proxy = f"http://127.0.0.1:{team.site.serve.port}"
     assert "is Playhead's proxy" in team.cli("runs", exits=2, PLAYHEAD_SERVER=proxy).stderr
