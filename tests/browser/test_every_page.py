@@ -36,6 +36,7 @@ PAGES = [
     "/policies/{policy}",
     "/alerts",
     "/versions",
+    "/budgets",
     "/versions/{version}",
     "/review",
     "/evaluators",
