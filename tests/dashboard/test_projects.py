@@ -258,7 +258,7 @@ def test_only_the_owner_reads_the_metrics(team):
 def test_the_owners_filter_by_project_shows_what_a_member_sees(team):
     shop = team.strangers["shop's admin"]
     period = "since={since}&until={until}".format(**PERIOD)
-    lists = "runs calls stats overview failures tools routes users sessions versions review evaluators"
+    lists = "runs calls choices stats overview failures tools routes users sessions versions review evaluators"
     for path in [*(f"/api/{name}?{period}" for name in lists.split()), "/api/session?id=chat-1"]:
         assert team.owner.read(f"{path}&project=shop").json == shop.read(path).json, path
 

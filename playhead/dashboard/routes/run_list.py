@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from fastapi import Query, Request, Response
 
 from playhead.dashboard.routes.filters import RunFilterQuery, hides_batches
-from playhead.dashboard.routing import AppServices, RouteRegistry
+from playhead.dashboard.routing import AppServices, ProjectQuery, RouteRegistry
 from playhead.dashboard.templating import render_page
 from playhead.schemas.runs import RunPage
 from playhead.schemas.stats import RunList
@@ -47,9 +47,9 @@ def runs(services: AppServices, run_filter: RunFilterQuery, sort: _Sort = "time"
 
 
 @routes.get("/api/choices", stable=False)
-def choices(services: AppServices) -> Choices:
+def choices(services: AppServices, project: ProjectQuery) -> Choices:
     """List the models, tools, tags and causes that you can filter runs by."""
-    return get_choices(services.database())
+    return get_choices(confine(services.database(), project))
 
 
 @routes.unlisted("GET", "/")
