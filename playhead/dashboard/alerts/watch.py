@@ -42,8 +42,12 @@ class AlertWatch:
     def status(self) -> AlertStatus:
         checked_at = self._status.checked_at
         if checked_at and now() - checked_at > _STALE_AFTER:
-            return self._describe(Measurement(Level.UNKNOWN, "Its evaluation is overdue."), checked_at)
+            return self.describe_as_unknown("Its evaluation is overdue.")
         return self._status
+
+    def describe_as_unknown(self, reason: str) -> AlertStatus:
+        """Return the status for a moment at which the last evaluation can no longer be trusted."""
+        return self._describe(Measurement(Level.UNKNOWN, reason), self._status.checked_at)
 
     def evaluate(self, database: ClickHouse, until: datetime) -> None:
         """Measure the window that ends at a time, and report a change. Raises `StoreError`."""

@@ -25,12 +25,15 @@ def alerts(services: AppServices) -> AlertList:
 
     A project's member gets only the alerts that name that project. This also answers while the store is down.
     """
+    watches = _list_visible(services)
     try:
-        history = [PastNotice(row.notice, row.delivery) for row in list_notices(services.database(), _MAX_HISTORY)]
+        rows = list_notices(services.database(), _MAX_HISTORY)
     except StoreError:
-        history = None
-    statuses = [watch.status for watch in _list_visible(services)]
-    return AlertList(statuses, history, services.alerts.dashboard_url)
+        # An evaluation may still be waiting for the store, and its last result may no longer hold.
+        statuses = [watch.describe_as_unknown("The store cannot be read.") for watch in watches]
+        return AlertList(statuses, None, services.alerts.dashboard_url)
+    history = [PastNotice(row.notice, row.delivery) for row in rows]
+    return AlertList([watch.status for watch in watches], history, services.alerts.dashboard_url)
 
 
 @routes.post("/api/alerts/{name}/test", takes=None, status=200)

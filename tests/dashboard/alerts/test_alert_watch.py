@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from playhead.dashboard.alerts import watch as watch_module
 from playhead.dashboard.alerts.monitor import AlertMonitor
 from playhead.dashboard.alerts.watch import AlertWatch
-from playhead.dashboard.routes import calls, run_list
+from playhead.dashboard.routes import alerts, calls, run_list
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.journal.writer import JournalWriter
 from playhead.proxy.access import Access
@@ -280,3 +280,14 @@ def test_an_alert_is_unknown_while_the_store_is_down(home):  # noqa: F811
     monitor.stop()
     assert (watch.status.state, watch.status.webhook_problem) == ("unknown", "HOOK is not set")
     assert "cannot be reached" in watch.status.message
+
+
+def test_the_page_does_not_show_an_earlier_ok_once_the_store_is_down(lab):
+    def refuse():
+        raise StoreError("ClickHouse does not answer.")
+
+    watch = lab.watch("cost_usd", 100)
+    assert lab.check(watch).state == "ok"
+    monitor = SimpleNamespace(watches=[watch], dashboard_url="")
+    view = alerts.alerts(SimpleNamespace(database=refuse, alerts=monitor, caller=OWNER))
+    assert ([status.state for status in view.alerts], view.history) == (["unknown"], None)
