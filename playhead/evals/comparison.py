@@ -17,7 +17,7 @@ from playhead.replay.budget import Spending
 from playhead.replay.options import RECORDED, Mode
 from playhead.replay.report import ChangedCall, RunFigures, Verdict, VerdictCounts, count_verdicts
 from playhead.schemas.events import EventData
-from playhead.wire.neutral import RequestChange
+from playhead.schemas.routing import RequestChange
 
 MetricName = Literal["cost_usd", "tokens", "latency_ms"]
 

@@ -22,8 +22,8 @@ from playhead.replay.report import CauseStatus, ChangedCall, Origin, Repeats, Re
 from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
 from playhead.schemas.projects import short_run_id
+from playhead.schemas.routing import RequestChange
 from playhead.schemas.runs import Usage
-from playhead.wire.neutral import RequestChange
 
 MISSING_RESULT_HINT: Field = (
     "hint",

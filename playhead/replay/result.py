@@ -13,8 +13,8 @@ from playhead.replay.options import ReplayOptions
 from playhead.replay.report import PlayedStep, SandboxReport, Simulation
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.exchange import Exchange
+from playhead.schemas.routing import RequestChange
 from playhead.schemas.runs import Run, Step
-from playhead.wire.neutral import RequestChange
 
 
 @dataclass(frozen=True, kw_only=True)
