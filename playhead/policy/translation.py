@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from playhead.policy.routes import Policy, RouteQuery
 from playhead.schemas import jsontext
-from playhead.schemas.exchange import Request
+from playhead.schemas.exchange import Headers, Request
 from playhead.schemas.messages import Api
 from playhead.schemas.routing import RequestChange
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Route, Upstream
@@ -21,7 +21,7 @@ from playhead.wire.providers.registry import (
 )
 from playhead.wire.requests import PromptReader, ProviderState, Requirements, read_requirements
 from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
-from playhead.wire.translation.translator import Translator
+from playhead.wire.translation.translator import Translator, note_lost_headers
 from playhead.wire.values import Json, load_object
 
 _MAX_GENERATION_BYTES = 32 * 2**20
@@ -66,7 +66,9 @@ def _usual_apis(name: str, upstream: Upstream) -> tuple[Api, ...]:
     return makers_apis
 
 
-def _try_translations(policy: Policy, route: Route, query: RouteQuery, body: Json) -> dict[str, TranslationTrial]:
+def _try_translations(
+    policy: Policy, route: Route, query: RouteQuery, headers: Headers, body: Json
+) -> dict[str, TranslationTrial]:
     """Translate a request for each candidate that needs it, and return the outcomes by the candidates' names."""
     assert query.api
     trials = {}
@@ -76,6 +78,7 @@ def _try_translations(policy: Policy, route: Route, query: RouteQuery, body: Jso
         if api == query.api and get_translation(api, body).suits(model.name):
             continue
         changes = RequestChanges()
+        note_lost_headers(query.api, headers, changes)
         try:
             Translator().translate_for_model(query.api, api, body, False, model.name, changes)
         except RecursionError:
@@ -115,7 +118,8 @@ def read_translatable_request(
     if restored := histories.restore(api, body, requirements.state, changes):
         body = restored
         requirements = read_requirements(reader, api, replace(request, body=jsontext.dumps(body)))
-    return TranslatableRequest(api, body, requirements, changes, _try_translations(policy, route, query, body))
+    trials = _try_translations(policy, route, query, request.headers, body)
+    return TranslatableRequest(api, body, requirements, changes, trials)
 
 
 class TranslatedHistories:

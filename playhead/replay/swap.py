@@ -41,7 +41,7 @@ from playhead.wire.translation.cache import HistoryCache, UnknownHistoryError
 from playhead.wire.translation.refusals import KnownRefusals
 from playhead.wire.translation.stream import TranslatedCall
 from playhead.wire.translation.system_prompt import with_system
-from playhead.wire.translation.translator import Translator
+from playhead.wire.translation.translator import Translator, note_lost_headers
 from playhead.wire.values import Json, as_dict
 
 _MAX_REMEMBERED_TOOL_CALLS = 200
@@ -118,6 +118,7 @@ class ModelSwap:
         api = swapped.callers_api
         framing = get_translation(api, body).detect_framing(call.request, body)
         self._changes.adapted(f"{api} is translated to {swapped.target_api}")
+        note_lost_headers(api, call.request.headers, self._changes)
         request = self._translator.translate_request(api, swapped.target_api, body, framing != "json", self._changes)
         self._observer.swapped_model_marks |= request.own_marks
         translated = TranslatedCall(

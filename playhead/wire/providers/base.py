@@ -49,6 +49,8 @@ class Provider(ABC):
     """The headers that every request must have."""
     protocol_headers: ClassVar[tuple[str, ...]] = ()
     """The headers that change how the provider reads a body, and so must be sent with the body."""
+    essential_headers: ClassVar[tuple[str, ...]] = ()
+    """The headers on which the answer depends, and which a translation cannot carry."""
     has_model_in_body: ClassVar[bool] = True
 
     def matches(self, request: Request, path: str) -> bool:

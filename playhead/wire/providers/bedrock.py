@@ -50,6 +50,7 @@ from playhead.wire.values import (
     wrap_in_list,
 )
 
+_GUARDRAIL_HEADER = "x-amzn-bedrock-guardrailidentifier"
 _CLAUDE = AnthropicProvider()
 _ENCODED_CALL = re.compile(r"/model/.+/(?P<operation>[\w-]+)/?$")
 _ROLES: dict[str, Role] = {"assistant": "assistant", "system": "system"}
@@ -130,6 +131,9 @@ class BedrockProvider(Provider):
     name = "bedrock"
     upstream = BEDROCK
     path_suffixes = ("/converse", "/converse-stream", "/invoke", "/invoke-with-response-stream")
+    # InvokeModel names its guardrail in headers, where Converse has a field.
+    protocol_headers = (_GUARDRAIL_HEADER, "x-amzn-bedrock-guardrailversion")
+    essential_headers = (_GUARDRAIL_HEADER,)
     has_model_in_body = False
     prompt_fields: ClassVar[dict[str, ItemParser]] = {
         "system": _parse_system,

@@ -9,8 +9,9 @@ noted, and a replay's report or a routed step lists it. The `stream` module tran
 - Adapted: the ids of calls, the names, namespaces and schemas of tools, tools that take plain text, the name of the
   output limit, and compactions whose summary is readable.
 - Dropped: another model's thinking and signatures, `cache_control`, and any field that the target does not have.
-- Lost: the provider's built-in tools and their blocks, attachments that the target cannot take, stop sequences, and
-  fields that ask for another kind of answer, such as `n`. A replay drops these, and a route rules the target out.
+- Lost: the provider's built-in tools and their blocks, attachments that the target cannot take, stop sequences,
+  guardrails, and fields that ask for another kind of answer, such as `n`. A replay drops these, and a route rules the
+  target out.
 - Refused: a request whose history is not in the recording, such as one with Gemini's `cachedContent`.
 
 If the model refuses an optional field or the output limit with a 400, Playhead tries again without that field, or
@@ -25,6 +26,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from playhead.schemas import jsontext
+from playhead.schemas.exchange import Headers, get_header
 from playhead.schemas.messages import (
     Api,
     Message,
@@ -37,7 +39,7 @@ from playhead.schemas.messages import (
     ToolResultPart,
 )
 from playhead.wire.neutral import Finish, ModelRequest, ModelResponse, OutgoingResponse, RequestChanges, StopReason
-from playhead.wire.providers.registry import get_translation
+from playhead.wire.providers.registry import get_provider, get_translation
 from playhead.wire.translation.base import Translation
 from playhead.wire.translation.calls import CallRestorer, Namespaces, portable_name, text_tool_names
 from playhead.wire.translation.edits import find_authorship_marks, strip_foreign_output
@@ -183,6 +185,13 @@ def parse_request(api: Api, body: Json, changes: RequestChanges) -> ModelRequest
         if name in translation.essential_fields and body.get(name):
             changes.lost(f"the form of reply that goes with the field {name}")
     return request
+
+
+def note_lost_headers(api: Api, headers: Headers, changes: RequestChanges) -> None:
+    """Note the headers on which the answer depends, since a translated request has none of the caller's."""
+    for name in get_provider(api).essential_headers:
+        if get_header(headers, name):
+            changes.lost(f"the header {name}")
 
 
 def _find_strict_tools(body: Json) -> frozenset[str]:

@@ -250,6 +250,30 @@ def test_a_request_that_would_lose_something_rules_the_candidate_out(route, path
     assert words in reason
 
 
+@pytest.mark.parametrize(
+    ("api", "body", "words"),
+    [
+        ("ollama-generate", question(tools=[tool("get_weather")]), "the tools"),
+        ("ollama", question([{"type": "image_url", "image_url": {"url": "https://x.test/a.png"}}]), "an attachment"),
+    ],
+)
+def test_ollama_is_ruled_out_if_it_would_lose_tools_or_an_attachment(route, api, body, words):
+    proxy, _, b = route(model, api)
+    reply = proxy.post(f"/a{CHAT}", body)
+    assert (reply.status, b.seen) == (503, [])
+    assert words in proxy.step(reply).route.candidates[1].reason
+
+
+def test_a_call_never_falls_back_past_its_guardrail(route):
+    proxy, _, b = route(model)
+    path = "/a/model/anthropic.claude-haiku-4-5-20251001-v1:0/invoke"
+    body = {"anthropic_version": "bedrock-2023-05-31", "max_tokens": 50, "messages": question()["messages"]}
+    guarded = proxy.post(path, body, {"x-amzn-bedrock-guardrailidentifier": "gr1"})
+    assert b.seen == []
+    assert "the header x-amzn-bedrock-guardrailidentifier" in proxy.step(guarded).route.candidates[1].reason
+    assert proxy.post(path, body).status == 200
+
+
 def test_tools_that_an_item_of_the_history_offers_are_translated(route):
     proxy, _, b = route(model)
     offer = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "get_weather"}]}
