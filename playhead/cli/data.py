@@ -22,7 +22,7 @@ from playhead.render.terminal import (
     print_warning,
     progress_bar,
 )
-from playhead.schemas.errors import PlayheadError
+from playhead.schemas.errors import NotFoundError, PlayheadError
 
 if TYPE_CHECKING:
     from playhead.operations.store import Store
@@ -235,8 +235,14 @@ def _label_as_stored(label: str | None) -> str:
 def _print_runs(store: "Store", run_ids: list[str]) -> None:
     from playhead.store.runs import get_summary
 
-    runs = [store.read(get_summary, run_id) for run_id in run_ids[:_MAX_RUNS_LISTED]]
-    rows = [(run.id, format_local_time(run.started_at), run.shown_status, run.title) for run in runs]
+    rows = []
+    for run_id in run_ids[:_MAX_RUNS_LISTED]:
+        try:
+            run = store.read(get_summary, run_id)
+        except NotFoundError:
+            rows.append((run_id, "", "", "a trace with no GenAI span"))
+        else:
+            rows.append((run.id, format_local_time(run.started_at), run.shown_status, run.title))
     print_message(format_table(rows))
     if len(run_ids) > _MAX_RUNS_LISTED:
         print_message(f"and {len(run_ids) - _MAX_RUNS_LISTED:,} more")

@@ -34,6 +34,7 @@ from playhead.store.read import no_such_run
 from playhead.store.run_filters import finished_runs, listed_runs, runs_to_delete
 from playhead.store.search import SearchResult, find_newest_runs, search_runs
 from playhead.store.stats import RUN_TOTALS, parse_run_totals
+from playhead.store.unlisted_traces import find_unlisted_traces
 
 _NO_LIMIT = 2**31
 _MAX_CHOICES = 100
@@ -135,12 +136,14 @@ def _find_ids(database: Database, wanted: RunFilter, where: Conditions, limit: i
 def find_runs_to_delete(
     database: Database, tags: Sequence[str], ended_before: str, user: str = "", session: str = "", until: str = ""
 ) -> list[str]:
-    """Return all runs that match these filters, or have a step that does. Replays count too."""
+    """Return all runs that match these filters, or have a step that does. Replays and unlisted traces count too."""
     if user or session:
         _check_users_are_known(database)
     where = runs_to_delete(Scope(tags, until=until, user=user, session=session), ended_before)
     rows = database.query(f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts DESC", where.parameters)
     runs = [run_id.decode() for (run_id,) in rows]
+    if not tags:  # Such a trace has no tags.
+        runs += find_unlisted_traces(database, ended_before, user, session, until)
 
     projects = sorted(set(map(project_of, runs)))
     if len(projects) > 1 and (user or session or tags):
