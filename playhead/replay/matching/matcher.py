@@ -205,7 +205,7 @@ class Matcher:
         """Describe how the request differs from the nearest recorded call."""
         similar_calls = self._find_similar(incoming.form.endpoint)
         if not similar_calls:
-            return self._nothing_like(incoming.form)
+            return self._nothing_like(incoming.form, incoming.upstream)
 
         shortlist = _shortlist(similar_calls, incoming.request)
         compared = {call: self._differences(call, incoming, self.ignores) for call in shortlist}
@@ -249,13 +249,16 @@ class Matcher:
         first_word = endpoint.split()[0]
         return [call for call in self.calls if call.endpoint != endpoint and call.endpoint.split()[0] == first_word]
 
-    def _nothing_like(self, form: NormalForm) -> Miss:
+    def _nothing_like(self, form: NormalForm, upstream: str) -> Miss:
         """Build a miss that lists the tape's endpoints. Tools come first for a tool call, and last for other calls."""
         calls = [call for call in self.calls if call.is_work]
         calls.sort(key=lambda call: call.endpoint.startswith("tool:") != bool(form.tool))
         endpoints = list(dict.fromkeys(call.endpoint for call in calls))
         recorded = ", ".join(endpoints[:_MAX_LISTED_ENDPOINTS])
-        return Miss(kind="nothing_like_it", path="endpoint", recorded=recorded, received=form.endpoint)
+        miss = Miss(kind="nothing_like_it", path="endpoint", recorded=recorded, received=form.endpoint)
+        if form.tool or any(call.exchange.upstream == upstream for call in self.calls):
+            return miss
+        return replace(miss, new_upstream=upstream)
 
     def _differences(self, call: RecordedCall, incoming: _IncomingRequest, ignores: Ignores) -> list[Difference]:
         recorded = normal_form(call.request, ignores)

@@ -50,6 +50,8 @@ class Miss(Struct, frozen=True, kw_only=True):
     """The paths for `--ignore-path` that, with `ignore`, make them match."""
     past_the_end: bool = False
     """Whether the request only adds messages to the tape's last call."""
+    new_upstream: str | None = None
+    """For `nothing_like_it`, the request's upstream if the tape has no call to it at all."""
 
 
 class MissHints(NamedTuple):
@@ -143,6 +145,9 @@ def _advise(miss: Miss, hints: MissHints) -> str:
     remedy = spell_remedy(miss, hints)
     if remedy:
         return f"If this is expected, add {remedy}. {hints.alternative}"
+    if miss.new_upstream:
+        cause = f"Either the calls to '{miss.new_upstream}' are new, or they went around Playhead in the recording."
+        return f"{cause} In both cases, {hints.if_intended}."
     return f"If the change is intended, {hints.if_intended}."
 
 

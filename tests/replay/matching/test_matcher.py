@@ -180,3 +180,11 @@ def test_a_call_to_one_service_does_not_answer_for_another(recorded, received, m
         assert isinstance(found, RecordedCall)
     else:
         assert (found.path, found.recorded) == ("upstream", recorded)
+
+
+def test_a_miss_says_that_an_upstream_may_not_have_been_recorded():
+    matcher = matcher_of(question())
+    miss = matcher.match("ollama", Request("POST", "/api/embed", (), b"{}"))
+    advice = "'ollama' are new, or they went around Playhead in the recording. In both cases, record the tape again"
+    assert advice in explain_miss(miss)
+    assert matcher.match(matcher.calls[0].exchange.upstream, Request("POST", "/api/embed")).new_upstream is None
