@@ -103,6 +103,8 @@ class UpstreamBindings:
         self.secrets = self._command.secrets
         live_urls = self._command.with_dotenv_urls if options.is_live else {}
         self._redirection = Redirection.from_environment(live_urls, new_via)
+        if options.is_live:
+            self._redirection = self._redirection.avoid_repurposed_upstreams(context.config())
 
         services = find_service_urls(calls)
         if started:

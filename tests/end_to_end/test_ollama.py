@@ -1,5 +1,6 @@
 """The real `ollama` client, in a process of its own, behind `run`, `replay` and `serve`."""
 
+import json
 import sys
 import threading
 
@@ -36,8 +37,16 @@ def test_a_host_without_a_scheme_is_recorded_found_and_replayed(workspace, upstr
 def test_settings_that_use_the_name_for_v1_keep_their_meaning(workspace, upstream):
     server = upstream(scripted_ollama)
     (workspace.folder / "playhead.toml").write_text(f'upstreams.ollama.url = "{workspace.nowhere}/v1"')
-    workspace.cli("run", "--", *AGENT, OLLAMA_HOST=f":{server.server_port}")
+    host = f":{server.server_port}"
+    workspace.cli("run", "--", *AGENT, OLLAMA_HOST=host)
     assert {step["upstream"] for step in workspace.show()["steps"] if step["kind"] == "model"} == {"via-ollama-host"}
+
+    server.seen.clear()
+    experiment = f'command = {json.dumps(AGENT)}\ntasks = "tasks.csv"\nmatch = "contains"\n[variants.plain]\n'
+    (workspace.folder / "tasks.csv").write_text("input,expected\nRome?,warm\n")
+    (workspace.folder / "trial.toml").write_text(experiment)
+    workspace.cli("experiment", "trial.toml", OLLAMA_HOST=host)
+    assert "/api/chat" in [seen.path for seen in server.seen]
 
 
 def test_a_stopped_run_ends_its_stream_with_an_error_that_the_client_shows(workspace, upstream):
