@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from playhead.journal.scrub import Scrubber
     from playhead.proxy.transports.stack import TransportStack
     from playhead.schemas.runs import Run
-    from playhead.session.session import SessionResult
+    from playhead.session.session import RunBuffer, SessionResult
 
 _NO_TRAFFIC = """the command made no call through Playhead. The likely causes:
   - its code sets base_url= itself, which beats OPENAI_BASE_URL, ANTHROPIC_BASE_URL and GOOGLE_GEMINI_BASE_URL
@@ -26,6 +26,10 @@ _NO_TRAFFIC = """the command made no call through Playhead. The likely causes:
   - its client reads another variable: name that with --via VAR (Azure: --via AZURE_OPENAI_ENDPOINT)
   - its client takes the URL from a config file: in a script, give Codex -c openai_base_url=$OPENAI_BASE_URL
   - it answered from a cache, or ended before its first call"""
+_SPANS_LEFT_OUT = (
+    "the command sent spans. This summary and --save leave out any call that came only as a span. "
+    "To see the whole run: playhead show {run}"
+)
 _WEBHOOK_PENDING = "  notice the webhook has not been told yet; the next `serve` or `run` with this webhook tries again"
 
 
@@ -63,7 +67,7 @@ def run(
     from playhead.proxy.transports.stack import TransportStack
     from playhead.schemas.events import Started
     from playhead.schemas.exchange import now
-    from playhead.session.aws_variables import KEY_IN_DOTENV
+    from playhead.session.aws_variables import KEY_IN_DOTENV, KEY_WAS_WITHHELD, without_api_key
     from playhead.session.dotenv import CommandEnvironment
     from playhead.session.environment import Redirection, key_variable_names
     from playhead.session.process import check_command
@@ -98,18 +102,22 @@ def run(
         keys=key_variable_names(os.environ),
         dotenv_keys=key_variable_names(environment.dotenv.values),
     )
+    command_environment = without_api_key(os.environ, environment.dotenv.values)
 
     with TransportStack(home, environment.loaded, dashboard_url=get_dashboard_url(home), tags=started.tags) as stack:
         with JournalWriter(home, config.journal.max_bytes) as journal:
             transport = stack.wrap(environment.open_upstream(home, redirection))
             session = RunSession(stack.configure(config), transport, journal, scrubber, on_handoff=stack.notify_handoff)
-            result = session.run(started, redirection.paths, os.environ)
+            result = session.run(started, redirection.paths, command_environment)
         recorded_run = read_run(result.recording, config, now())
         attention = recorded_run.attention
         if attention:
             stack.notify(recorded_run.id, attention.kind, attention.message, attention.since)
 
-    _print_summary(result.recording, recorded_run, stack)
+    is_key_withheld = os.environ.get(API_KEY_VARIABLE) and API_KEY_VARIABLE not in command_environment
+    if is_key_withheld and result.exit_code:
+        print_warning(KEY_WAS_WITHHELD)
+    _print_summary(session.buffer, recorded_run, stack)
     _finish(result, recorded_run, save, command, scrubber)
 
 
@@ -133,10 +141,12 @@ def _warn_of_unreachable_upstreams(overridden: Collection[str], upstream_names: 
             )
 
 
-def _print_summary(recording: "Recording", recorded_run: "Run", stack: "TransportStack") -> None:
+def _print_summary(buffer: "RunBuffer", recorded_run: "Run", stack: "TransportStack") -> None:
     from playhead.render.run_text import format_run_summary
 
-    if not len(recording):
+    if buffer.has_calls_in_spans:
+        print_warning(_SPANS_LEFT_OUT.format(run=recorded_run.id))
+    elif not len(buffer.recording):
         print_warning(_NO_TRAFFIC)
     print_message(format_run_summary(recorded_run))
     queue = stack.webhook_queue

@@ -20,7 +20,7 @@ from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import Transport
 from playhead.proxy.transports.stack import TransportStack
 from playhead.replay.answers import Dialogues
-from playhead.replay.aws_variables import aws_placeholders
+from playhead.replay.aws_variables import adjust_aws_variables
 from playhead.replay.bindings import (
     NOWHERE,
     UpstreamBindings,
@@ -231,7 +231,7 @@ class CommandAgent:
         environment |= placeholders_for_missing_keys(self._matcher.calls, self._recorded_start, given, dotenv.values)
         if hides_keys and not self._options.is_live:
             environment |= mask_provider_keys(self.bindings.provider_keys(), given, dotenv)
-        environment |= aws_placeholders(self._matcher.calls, self._options, self.bindings.environment)
+        environment = adjust_aws_variables(environment, self._matcher.calls, self._options, self.bindings)
         # The Agents SDK exports its traces straight to OpenAI, whatever the base URL.
         environment["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
         environment["PLAYHEAD_TASK"] = self._task

@@ -6,10 +6,11 @@ metadata service of the machine, which an offline replay must not do.
 
 from collections.abc import Mapping, Sequence
 
+from playhead.replay.bindings import UpstreamBindings
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.options import ReplayOptions
 from playhead.schemas.settings import BEDROCK
-from playhead.session.aws_variables import PLACEHOLDER_ACCOUNT, has_credentials
+from playhead.session.aws_variables import PLACEHOLDER_ACCOUNT, has_credentials, without_api_key
 from playhead.wire.providers.registry import get_provider
 from playhead.wire.sigv4 import bedrock_region
 
@@ -17,7 +18,17 @@ _REGION_VARIABLES = ("AWS_DEFAULT_REGION", "AWS_REGION")
 _ANY_REGION = "us-east-1"
 
 
-def aws_placeholders(
+def adjust_aws_variables(
+    environment: Mapping[str, str], calls: Sequence[RecordedCall], options: ReplayOptions, bindings: UpstreamBindings
+) -> dict[str, str]:
+    """Return a command's environment, fit for calls to Bedrock. It is left alone if a recording has no such call."""
+    if calls and not any(map(_is_for_bedrock, calls)):
+        return dict(environment)
+    placeholders = _find_placeholders(calls, options, bindings.environment)
+    return without_api_key({**environment, **placeholders}, bindings.dotenv.values)
+
+
+def _find_placeholders(
     calls: Sequence[RecordedCall], options: ReplayOptions, environment: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the variables that stand in for an AWS account, if the recording has calls to Bedrock."""
@@ -31,7 +42,9 @@ def aws_placeholders(
 
 
 def _is_for_bedrock(call: RecordedCall) -> bool:
-    return BEDROCK in (call.exchange.upstream, get_provider(call.api).upstream)
+    if call.api:  # An upstream of that name may be a gateway with another API.
+        return get_provider(call.api).upstream == BEDROCK
+    return call.exchange.upstream == BEDROCK
 
 
 def _needs_own_account(options: ReplayOptions, environment: Mapping[str, str]) -> bool:

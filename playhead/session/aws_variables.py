@@ -1,11 +1,13 @@
 """Adjusts a command's AWS variables, so that boto3 can call the proxy.
 
 boto3 sends a Bedrock API key only over HTTPS, and the proxy speaks plain HTTP on loopback. So the command is not given
-the key. It signs its calls instead, and the proxy sends the key in the place of the signature.
+the key. It signs its calls instead, and the proxy sends the key in the place of the signature. A command
+that reaches Bedrock through another SDK keeps the key, since its own code passes it to that SDK.
 """
 
 import configparser
 import contextlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -24,17 +26,32 @@ KEY_IN_DOTENV = (
     ".env file. If your agent uses boto3, take the key out of the file and export it."
 )
 
+KEY_WAS_WITHHELD = (
+    f"the command was not given {API_KEY_VARIABLE}, since boto3 sends that key only over HTTPS. If its own code reads "
+    "the key, export it under another name. If it calls other AWS services with the machine's role, export "
+    "AWS_SHARED_CREDENTIALS_FILE=/dev/null, so that it gets no placeholder credentials."
+)
+
+_OTHER_SDK_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL")
+_BEDROCK_URL = re.compile(r"https://bedrock-(?:runtime|mantle)\.")
 _CREDENTIAL_SOURCES = (
-    *("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_DEFAULT_PROFILE"),
+    *("AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
     *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
 )
 _CREDENTIALS_IN_FILE = ("aws_access_key_id", "sso_", "role_arn", "credential_process", "login_session")
 
 
-def without_api_key(environment: Mapping[str, str]) -> dict[str, str]:
-    """Copy an environment without its Bedrock API key, and with something to sign calls with in that case."""
+def without_api_key(environment: Mapping[str, str], dotenv: Mapping[str, str]) -> dict[str, str]:
+    """Copy an environment without its Bedrock API key, and with something to sign calls with in that case.
+
+    `dotenv` holds the values that the command will load from `.env`, which a placeholder would hide.
+    """
     adjusted = dict(environment)
-    if adjusted.pop(API_KEY_VARIABLE, None) and not has_credentials(adjusted):
+    loaded = {**dotenv, **environment}
+    if any(_BEDROCK_URL.match(loaded.get(variable, "")) for variable in _OTHER_SDK_URLS):
+        return adjusted
+    if adjusted.pop(API_KEY_VARIABLE, None) and not has_credentials(loaded):
         adjusted |= PLACEHOLDER_ACCOUNT
     return adjusted
 

@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.settings import BEDROCK, BUILT_IN_UPSTREAMS, Config, is_http_url
-from playhead.session.aws_variables import without_api_key
 from playhead.wire.providers.registry import complete_url, offers_makers_apis
 
 _TOKEN_PLACEHOLDER = "no-token-in-a-replay"
@@ -158,7 +157,7 @@ def point_at_proxy(
     proxy_url: str, paths: Mapping[str, str], environment: Mapping[str, str], is_replay: bool = False
 ) -> dict[str, str]:
     """Return the environment with each variable in `paths` pointed at its path on the proxy."""
-    pointed = without_api_key(environment)
+    pointed = dict(environment)
     for variable, path in paths.items():
         pointed[variable] = f"{proxy_url}/{path}"
     pointed["PLAYHEAD_URL"] = proxy_url

@@ -25,6 +25,7 @@ from playhead.journal.entries import (
     RequestEntry,
     ResponseEntry,
     Sink,
+    SpanEntry,
     interruption,
 )
 from playhead.journal.scrub import Scrubber
@@ -342,6 +343,8 @@ class RunBuffer:
 
     def __init__(self, recording: Recording, journal: Sink | None) -> None:
         self.recording = recording
+        self.has_calls_in_spans = False
+        """Whether a span has reported a call. Only the store makes steps of those, so `recording` lacks them."""
         self._journal = journal
         self._calls = ExchangeAssembler[SplitBody]()
 
@@ -358,6 +361,8 @@ class RunBuffer:
                 call = self._calls.apply(entry)
                 assert call
                 self.recording.add(call.exchange, call.context)
+            case SpanEntry() if entry.exchange:
+                self.has_calls_in_spans = True
         return is_kept
 
     def add_event(self, data: EventData, event_id: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """boto3 and Anthropic's Bedrock client, through real `playhead` processes, to a Bedrock that checks signatures."""
 
 import subprocess
+import sys
 from urllib.parse import quote
 
 import pytest
@@ -105,3 +106,28 @@ def test_serve_signs_for_its_owner_but_not_once_it_is_shared(workspace, upstream
         serve.stop()
     assert "(AccessDeniedException)" in errors
     assert "this server is shared" in errors
+
+
+def test_a_command_that_reads_the_api_key_itself_is_told_why_it_is_gone_and_has_it_in_a_replay(workspace, upstream):
+    reads_key = [sys.executable, "-c", "import os; os.environ['AWS_BEARER_TOKEN_BEDROCK']"]
+    failed = workspace.cli("run", "--", *reads_key, exits=1, AWS_BEARER_TOKEN_BEDROCK=API_KEY)
+    assert "export it under another name" in failed.stderr
+
+    agent = [*SDK_AGENT, "openai-chat", "stream"]
+    workspace.record(upstream(model), *agent)
+    checks = 'test -n "$AWS_BEARER_TOKEN_BEDROCK" && test -z "$AWS_ACCESS_KEY_ID" && exec "$@"'
+    workspace.cli("replay", "trip.jsonl", "--", "sh", "-c", checks, "sh", *agent, AWS_BEARER_TOKEN_BEDROCK=API_KEY)
+
+
+def test_a_replay_keeps_a_guardrail_or_says_that_it_cannot(workspace, upstream):
+    server, other = upstream(bedrock), upstream(model)
+    record(workspace, server, "invoke", **AWS)
+    tape = workspace.folder / "trip.jsonl"
+    guardrail = "x-amzn-bedrock-guardrailidentifier"
+    tape.write_text(tape.read_text().replace('"amz-sdk-request"', f'"{guardrail}"'))
+
+    workspace.cli("replay", "trip.jsonl", "--model", "recorded", "--upstream", f"bedrock={server.url}", **AWS)
+    assert server.seen[-1].headers[guardrail]
+    to_openai = ["--model", "openai/gpt-4o-mini", "--upstream", f"openai={other.url}/v1"]
+    replayed = workspace.cli("replay", "trip.jsonl", *to_openai)
+    assert f"the header {guardrail}" in replayed.stdout + replayed.stderr

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -138,3 +139,32 @@ def test_playheads_own_export_does_not_loop_back_in(workspace, upstream):
     assert [reply.status for reply in sent_back] == [200]
     assert collector.seen[0].body.count(b"playhead.step") == 1
     assert [site.serve.api(f"runs/{run['id']}")["step_count"] for run in site.serve.api("runs")["runs"]] == [1, 1]
+
+
+def test_run_says_that_its_summary_leaves_out_calls_that_came_only_as_spans(workspace):
+    script = (
+        "import os, sys, urllib.request as web; url = os.environ['PLAYHEAD_URL'] + '/v1/traces'; "
+        "web.urlopen(web.Request(url, sys.argv[1].encode(), {'content-type': 'application/json'}))"
+    )
+    spans = json.dumps(otlp.export(otlp.chat(1, [otlp.USER], otlp.DONE)))
+    done = workspace.cli("run", "--", sys.executable, "-c", script, spans)
+    run = workspace.show()
+    assert run["model_calls"] == 1
+    assert f"came only as a span. To see the whole run: playhead show {run['id']}" in done.stderr
+    assert "made no call" not in done.stderr
+
+
+def test_delete_also_finds_the_traces_that_are_not_runs(workspace):
+    serve = workspace.serve()
+    for trace, user in [("1" * 32, "alice"), ("2" * 32, "bob")]:
+        serve.post("/v1/traces", otlp.export(otlp.span(1, f"GET /{user}", {"user.id": user}, trace=trace)))
+    serve.settle()
+    names = "SELECT JSONExtractString(data, 'name') FROM events"
+
+    assert "a trace with no GenAI span" in workspace.cli("delete", "--user", "alice", exits=2).stderr
+    workspace.cli("delete", "--user", "alice", "--yes")
+    assert "No run matches" in workspace.cli("delete", "--older-than", "1d", "--yes").stderr
+    left = workspace.cli("sql", names).stdout
+    assert ("alice" in left, "bob" in left) == (False, True)
+    workspace.cli("delete", "--older-than", "10m", "--yes")
+    assert "bob" not in workspace.cli("sql", names).stdout

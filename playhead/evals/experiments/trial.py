@@ -36,6 +36,7 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Scored, Started
 from playhead.schemas.exchange import Fault, new_id, now
 from playhead.schemas.runs import EXPERIMENT_TAG, TRIAL_TAG, Run
+from playhead.session.aws_variables import without_api_key
 from playhead.session.coding_agents import with_proxy_arguments
 from playhead.session.environment import key_variable_names
 from playhead.session.process import ProcessResult, ProcessStoppedError
@@ -163,6 +164,7 @@ class TrialRunner:
             key_variable_names(bindings.dotenv.values),
             trial=_trial_variables(planned, session.run_id),
         )
+        environment = without_api_key(environment, bindings.dotenv.values)
         try:
             with session.serve_command(started, bindings.paths, environment, self.listener) as proxied_environment:
                 command = with_proxy_arguments(command, proxied_environment, self.experiment.folder)
