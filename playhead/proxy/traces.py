@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _JSON = "application/json"
 _PROTOBUF = "application/x-protobuf"
 _HEADER_ATTRIBUTE = re.compile(r"http\.(?:request|response)\.header\.(.+)")
+_BEARER_TOKEN = re.compile(r"\bBearer ([\w.~+/=-]+)")
 _JSON_ATTRIBUTES = ("llm.invocation_parameters", "metadata", "input.value")
 _TURN_SECONDS = 0.0005
 _MAX_DOCUMENTS = 100
@@ -158,6 +159,8 @@ def _find_secrets(span: ReceivedSpan) -> Iterator[str]:
         if header := _HEADER_ATTRIBUTE.fullmatch(name):
             header_name = header[1].lower().replace("_", "-")
             yield from credentials.secrets_in_headers(tuple((header_name, as_str(one)) for one in wrap_in_list(value)))
+        elif name.endswith("headers"):  # They are all in one text, which may be JSON or Python's form of a dict.
+            yield from _BEARER_TOKEN.findall(as_str(value))
     yield from credentials.secrets_in_values(span.get_json("gen_ai.tool.call.result", "output.value"))
 
 

@@ -222,3 +222,10 @@ def test_an_address_is_read_as_ollamas_clients_read_it(address, url):
 def test_a_wrong_address_is_refused(address):
     with pytest.raises(PlayheadError, match="OLLAMA_HOST does not hold a URL"):
         Redirection.from_environment({"OLLAMA_HOST": address})
+
+
+def test_a_users_separate_texts_do_not_run_together():
+    content = [{"type": "text", "text": "Add 12"}, {"type": "text", "text": "34 is the other"}]
+    body = {"messages": [{"role": "user", "content": content}]}
+    translated = Translator().translate_request("openai-chat", "ollama", body, False, RequestChanges())
+    assert translated.body["messages"] == [{"role": "user", "content": "Add 12\n\n34 is the other"}]

@@ -105,3 +105,33 @@ def test_attributes_of_any_type_still_give_a_step(value):
     attributes = dict.fromkeys([*names, "llm.invocation_parameters", "gen_ai.system_instructions"], value)
     step = step_of(span(1, "call", attributes | {"openinference.span.kind": "LLM"}))
     assert (step.kind, step.error) == ("model", None)
+
+
+def test_messages_in_the_form_of_chat_completions_are_read():
+    asked = {"role": "user", "content": [{"type": "text", "text": TASK}]}
+    call = {"id": "c1", "type": "function", "function": {"name": "book", "arguments": '{"hotel": "Z"}'}}
+    [entry] = receive(chat(1, [asked], {"role": "assistant", "content": "Wait.", "tool_calls": [call]}))
+    step = steps_of(entry.exchange)[0]
+    assert (step.text, step.tags) == ("Wait.", {})
+    assert [(call.name, call.arguments) for call in step.tool_calls] == [("book", {"hotel": "Z"})]
+    assert TASK.encode() in entry.exchange.request.body
+
+
+def test_messages_in_a_spans_events_are_read():
+    name = "gen_ai.client.inference.operation.details"
+    contents = [{"gen_ai.input.messages": [USER]}, {"gen_ai.output.messages": [DONE]}]
+    events = [{"name": name, "attributes": span(1, "", content)["attributes"]} for content in contents]
+    step = step_of(chat(1) | {"events": events})
+    assert (step.text, step.tags) == ("All set.", {})
+
+
+def test_a_model_and_its_usage_make_a_call_without_the_name_of_an_operation():
+    step = step_of(span(1, "chat", {"gen_ai.request.model": "gpt-4o", "gen_ai.usage.input_tokens": 5}))
+    assert (step.kind, step.usage.input_tokens) == ("model", 5)
+
+
+def test_a_key_in_a_text_with_all_headers_is_removed_from_the_error():
+    key = "Zq8-canary-4f9c2b7e1d8a4c6f"
+    headers = {"llm.headers": str({"Authorization": f"Bearer {key}"})}
+    entries = repr(receive(chat(1, [USER], DONE, headers, error=f"refused {key}")))
+    assert (key in entries, "refused" in entries) == (False, True)

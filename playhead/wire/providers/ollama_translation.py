@@ -184,9 +184,11 @@ def _join_texts(items: Sequence[Any]) -> str:
 
 def _write_message(role: str, parts: Sequence[Part], changes: RequestChanges) -> Json:
     calls = [_write_call(part, changes) for part in parts if isinstance(part, ToolCallPart)]
+    # A model writes one text in pieces, but each part from anyone else stands alone, such as a question and a document.
+    separator = "" if role == "assistant" else "\n\n"
     return drop_nulls(
         role=role,
-        content="".join(part.text for part in parts if isinstance(part, TextPart | RefusalPart)),
+        content=separator.join(part.text for part in parts if isinstance(part, TextPart | RefusalPart)),
         thinking="".join(part.text for part in parts if isinstance(part, ThinkingPart)) or None,
         images=_write_images(parts, changes) or None,
         tool_calls=calls or None,

@@ -2,7 +2,8 @@
 
 A span has its messages in one of three forms:
 
-- the GenAI conventions: JSON in `gen_ai.input.messages` and `gen_ai.output.messages`;
+- the GenAI conventions: JSON in `gen_ai.input.messages` and `gen_ai.output.messages`. A message there has `parts`, or
+  else the fields of Chat Completions;
 - OpenInference: one attribute for each field, such as `llm.input_messages.0.message.role`;
 - earlier GenAI instrumentations: likewise, under `gen_ai.prompt` and `gen_ai.completion`.
 """
@@ -18,7 +19,7 @@ _CONTENT_FIELDS = ("content", "arguments", "response", "result", "uri")
 
 def read_input(span: ReceivedSpan) -> list[Json] | None:
     """Return what was sent to the model, with the system prompt first. None if the span lacks any of it."""
-    messages = as_dicts(span.get_json("gen_ai.input.messages"))
+    messages = _read_json_messages(span, "gen_ai.input.messages")
     if not messages and not span.has_lost_attributes:
         messages = _read_flat_messages(span, "llm.input_messages", "gen_ai.prompt")
         messages = messages or _read_plain_prompts(span)
@@ -33,7 +34,7 @@ def read_input(span: ReceivedSpan) -> list[Json] | None:
 
 def read_output(span: ReceivedSpan) -> list[Json] | None:
     """Return the model's choices, or None if the span does not have them."""
-    choices = as_dicts(span.get_json("gen_ai.output.messages"))
+    choices = _read_json_messages(span, "gen_ai.output.messages")
     choices = choices or _read_flat_messages(span, "llm.output_messages", "gen_ai.completion")
     if not choices:
         texts = [choice.get("completion.text") for choice in unflatten(span.attributes, "llm.choices")]
@@ -93,6 +94,31 @@ def _read_plain_prompts(span: ReceivedSpan) -> list[Json]:
 
 def _text_message(role: str, text: Any) -> Json:
     return {"role": role, "parts": [{"type": "text", "content": to_text(text)}]}
+
+
+def _read_json_messages(span: ReceivedSpan, attribute: str) -> list[Json]:
+    messages = []
+    for message in as_dicts(span.get_json(attribute)):
+        if "parts" in message:
+            messages.append(message)
+        else:
+            messages.append(_read_flat_message(_flatten_chat_message(message)))
+    return messages
+
+
+def _flatten_chat_message(message: Json) -> Json:
+    """Give a message of Chat Completions the names that its fields would have as attributes."""
+    fields = dict(message)
+    if blocks := as_dicts(message.get("content")):
+        del fields["content"]
+        for index, block in enumerate(blocks):
+            fields[f"contents.{index}.type"] = block.get("type")
+            fields[f"contents.{index}.text"] = block.get("text")
+            fields[f"contents.{index}.image.image.url"] = as_dict(block.get("image_url")).get("url")
+    for index, call in enumerate(as_dicts(message.get("tool_calls"))):
+        for name, value in (call | as_dict(call.get("function"))).items():
+            fields[f"tool_calls.{index}.{name}"] = value
+    return fields
 
 
 def _read_flat_messages(span: ReceivedSpan, *prefixes: str) -> list[Json]:

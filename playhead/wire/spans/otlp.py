@@ -27,6 +27,7 @@ from playhead.wire.spans.received import ReceivedSpan
 from playhead.wire.values import Json, as_dict, as_dicts, as_list, as_str, camel_case_keys, without_keys
 
 _ID_FIELDS = ("traceId", "spanId", "parentSpanId")
+_DETAILS_EVENT = "gen_ai.client.inference.operation.details"
 _TRACE_ID_BYTES = 16
 _SPAN_ID_BYTES = 8
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -159,13 +160,22 @@ def _read_span(span: trace_pb2.Span, scope: str, resource: Json) -> ReceivedSpan
         scope=scope,
         started_at=_EPOCH + timedelta(microseconds=span.start_time_unix_nano // 1000),
         duration_ms=duration_ns // 1000 / 1000,
-        attributes=_read_attributes(span.attributes),
+        attributes=_read_details(span) | _read_attributes(span.attributes),
         resource=resource,
         has_lost_attributes=span.dropped_attributes_count > 0,
         has_error_status=span.status.code == trace_pb2.Status.STATUS_CODE_ERROR,
         status_message=span.status.message,
         exception=_read_attributes(exceptions[-1].attributes) if exceptions else {},
     )
+
+
+def _read_details(span: trace_pb2.Span) -> Json:
+    """Return the attributes of the events in which some instrumentations put a call's messages."""
+    details: Json = {}
+    for event in span.events:
+        if event.name == _DETAILS_EVENT:
+            details |= _read_attributes(event.attributes)
+    return details
 
 
 def _read_attributes(pairs: Iterable[KeyValue]) -> Json:

@@ -123,7 +123,8 @@ def _find_kind(span: ReceivedSpan) -> SpanKind:
         return _KINDS.get(operation, "agent")
     if span.get("gen_ai.tool.name"):
         return "tool"
-    if span.get("gen_ai.request.model") and span.get("gen_ai.response.model", "gen_ai.response.id"):
+    has_response = span.get("gen_ai.response.model", "gen_ai.response.id") or _read_usage(span)
+    if span.get("gen_ai.request.model") and has_response:
         return "model"
     return "other"
 
