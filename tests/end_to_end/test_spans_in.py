@@ -1,6 +1,7 @@
 """Real instrumentation exports its spans to `serve`."""
 
 import json
+import secrets
 import subprocess
 import sys
 
@@ -51,9 +52,18 @@ class TracedSite:
         return self.workspace.cli("replay", run, "--upstream", upstream, *options, exits=exits, ANTHROPIC_API_KEY=KEY)
 
 
+def model_with_unique_ids(request):
+    """Gives each stream its own id, as providers do. With one id for all, a span could match another agent's call."""
+    status, headers, body = model(request)
+    if isinstance(body, dict):
+        return status, headers, body
+    own_id = f'"chatcmpl-{secrets.token_hex(6)}"'.encode()
+    return status, headers, (event.replace(b'"c1"', own_id) for event in body)
+
+
 @pytest.fixture(scope="module")
 def traced(tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("traced")) as workspace, Upstream(model) as provider:
+    with Workspace(tmp_path_factory.mktemp("traced")) as workspace, Upstream(model_with_unique_ids) as provider:
         site = TracedSite(workspace, provider)
         site.run_agents(*SPANS_ONLY, *ALSO_PROXIED, **CONTENT)
         yield site
