@@ -19,7 +19,7 @@ from playhead.schemas.settings import Config
 from playhead.wire.billed_calls import detect_billed_call, parse_billed_response
 from playhead.wire.neutral import Finish, ModelResponse
 from playhead.wire.providers.registry import detect_api, is_embedding
-from playhead.wire.requests import PromptReader, estimate_tokens, read_requested_model, read_requirements
+from playhead.wire.requests import PromptReader, Requirements, estimate_tokens, read_requested_model, read_requirements
 
 _ASSUMED_OUTPUT_LIMIT = 4096  # tokens, for a request that sets none
 _ASSUMED_UNREAD_INPUT = 1000  # tokens, for a request that Playhead does not parse, such as one for an image
@@ -61,10 +61,14 @@ def estimate_usage(request: Request, api: Api | None, reader: PromptReader) -> U
     """Estimate the tokens of a call, assuming the longest response."""
     if not api:
         return Usage(_ASSUMED_UNREAD_INPUT, _ASSUMED_OUTPUT_LIMIT)
-    needs = read_requirements(reader, api, request)
-    if is_embedding(api):
-        return Usage(needs.input_tokens, 0)
-    return Usage(needs.input_tokens, needs.max_output_tokens or _ASSUMED_OUTPUT_LIMIT)
+    return usage_for(api, read_requirements(reader, api, request))
+
+
+def usage_for(api: Api, needs: Requirements, assumed_output_limit: int = _ASSUMED_OUTPUT_LIMIT) -> Usage:
+    """Estimate the tokens of a request that has been read, assuming the longest response."""
+    if is_embedding(api) and needs.prompt:  # Its requirements count only its longest input, but all are billed.
+        return Usage(sum(map(estimate_tokens, needs.prompt.messages)), 0)
+    return Usage(needs.input_tokens, needs.max_output_tokens or assumed_output_limit)
 
 
 def possible_targets(exchange: Exchange, config: Config) -> list[tuple[str, str]]:
@@ -84,8 +88,12 @@ class BilledUsage(NamedTuple):
     api: Api | None
     requested_model: str | None
     response: ModelResponse
-    is_estimate: bool
-    """Whether the response lacked counts, which were estimated."""
+    reported: Usage
+    """The counts that the response gave. `response` has an estimate for each that it lacked."""
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.response.usage != self.reported
 
 
 def read_billed_usage(exchange: Exchange, reader: PromptReader) -> BilledUsage | None:
@@ -96,10 +104,10 @@ def read_billed_usage(exchange: Exchange, reader: PromptReader) -> BilledUsage |
     if api := detect_api(request):
         reported = read_response(api, exchange)
         response = _with_estimated_usage(api, exchange, reported, reader)
-        return BilledUsage(api, read_requested_model(request), response, is_estimate=response is not reported)
+        return BilledUsage(api, read_requested_model(request), response, reported.usage)
     if billed := detect_billed_call(exchange.upstream, request):
         response = parse_billed_response(request, exchange.response.body)
-        return BilledUsage(None, billed.model, response, is_estimate=False)
+        return BilledUsage(None, billed.model, response, response.usage)
     return None
 
 
@@ -123,7 +131,7 @@ def _with_estimated_usage(api: Api, exchange: Exchange, response: ModelResponse,
     """Estimate the counts that a response lacks."""
     usage = response.usage
     if usage.input_tokens is None:
-        usage = replace(usage, input_tokens=read_requirements(reader, api, exchange.request).input_tokens)
+        usage = replace(usage, input_tokens=estimate_usage(exchange.request, api, reader).input_tokens)
     if response.in_background and response.finish is Finish.PENDING:
         output_limit = read_requirements(reader, api, exchange.request).max_output_tokens
         usage = replace(usage, output_tokens=output_limit or _ASSUMED_OUTPUT_LIMIT)
@@ -135,6 +143,11 @@ def _with_estimated_usage(api: Api, exchange: Exchange, response: ModelResponse,
     return replace(response, usage=usage, billing=replace(response.billing, extras=()))
 
 
+def how_to_get_usage(step: Step) -> str:
+    """Return the advice for a step whose response had no usage."""
+    return f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
+
+
 def check_limit_coverage(exchange: Exchange, step: Step, response: ModelResponse) -> Iterator[StepFinding]:
     """Yield advice if the run's limits cannot count an answered call exactly."""
     limits = exchange.limits
@@ -142,8 +155,7 @@ def check_limit_coverage(exchange: Exchange, step: Step, response: ModelResponse
         return
     if not has_token_counts(step.api, step.usage):
         message = f"{step.model} reported no usage, so this run's limit counts an estimate"
-        advice = f"For a Chat stream, set stream_usage = true under [upstreams.{step.upstream}]."
-        yield StepFinding("limit", "advice", message, advice, pattern=f"no usage {step.model}")
+        yield StepFinding("limit", "advice", message, how_to_get_usage(step), pattern=f"no usage {step.model}")
     if not limits.run_cost_usd:
         return
     sample = ModelResponse(model=response.model, usage=Usage(1, 1))

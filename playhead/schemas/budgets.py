@@ -57,10 +57,6 @@ class BudgetSettings(Struct, frozen=True, omit_defaults=True):
     unpriced: Literal["refuse", "allow"] = "refuse"
     """What happens to a call under a budget if its model has no price. With `allow`, it counts as free, and both a
     finding and the Budgets page say so."""
-    stream_usage: bool = True
-    """Whether a call under a budget is sent as if its upstream had `stream_usage`, so that a Chat stream reports its
-    tokens. Turn it off for a server that rejects `stream_options`. Such streams then count by an estimate from their
-    text, which misses hidden reasoning."""
 
     def of_project(self, project: str) -> ProjectBudgets:
         return self.projects.get(project, _NO_BUDGETS)

@@ -9,7 +9,6 @@ equal share of what is left. A call beyond that share waits.
 """
 
 import asyncio
-import dataclasses
 import functools
 import time
 import weakref
@@ -30,7 +29,6 @@ from playhead.analysis.budgets import (
 )
 from playhead.analysis.identity import find_end_user
 from playhead.proxy.run_usage import ADMISSION_POLL_SECONDS, ResponseReader
-from playhead.proxy.settings import Settings
 from playhead.proxy.spending_ledger import LedgerEntry, SpendingLedger
 from playhead.proxy.transports.base import HaltedError, PreparedCall, ResponseStream, Transport, WrappingTransport
 from playhead.schemas.budgets import Account, AccountBudget, BudgetSettings
@@ -40,10 +38,6 @@ from playhead.schemas.settings import Config
 from playhead.wire.billed_calls import UNNAMED_MODEL, detect_billed_call
 from playhead.wire.encoding import decode_request
 from playhead.wire.requests import PromptReader
-
-FIRST_CALL_USD = 1.0
-"""The least that a call reserves until its account has had a response. A request can hide most of its input, for
-example behind the id of a file or of an earlier response."""
 
 _SYNC_WAIT_SECONDS = 5.0
 _RECENT_SECONDS = 5.0  # Long enough for the others to learn of a call, and for this instance to learn of theirs.
@@ -61,8 +55,6 @@ class SpendingTransport(WrappingTransport):
     async def prepare(self, call: PreparedCall) -> PreparedCall:
         if not _may_have_budget(call) or not _is_paid(call):
             return await self.inner.prepare(call)
-        if call.settings.config.budgets.stream_usage:
-            call = replace(call, settings=_with_stream_usage(call.settings))
         call = await self.inner.prepare(call)
         budgeted = BudgetedCall(call.settings.config)
         sink = self._responses.watch(call.sink, on_response=functools.partial(self._keeper.count_response, budgeted))
@@ -74,13 +66,6 @@ class SpendingTransport(WrappingTransport):
             call.in_flight.add_done_callback(functools.partial(self._keeper.release, call.budgeted))
             await self._keeper.admit(call.budgeted, call.exchange, call.key)
         return await self.inner.send(call)
-
-
-def _with_stream_usage(settings: Settings) -> Settings:
-    """Return settings under which every upstream is asked for a stream's usage."""
-    config = settings.config
-    upstreams = {name: replace(upstream, stream_usage=True) for name, upstream in config.upstreams.items()}
-    return dataclasses.replace(settings, config=replace(config, upstreams=upstreams))
 
 
 def _may_have_budget(call: PreparedCall) -> bool:
@@ -255,18 +240,15 @@ class BudgetKeeper:
 
     def _reserve(self, call: BudgetedCall, today: date, largest_calls: dict[Account, float | None]) -> None:
         assert call.estimate
-        estimate = call.estimate.usd
         # The estimate assumes the longest response, so a call that is never seen again counts at most as a real one.
         known = [largest for largest in largest_calls.values() if largest]
-        call.unseen_usd = min([estimate, *known])
-        call.pending_usd = round(min(known, default=estimate), _DECIMALS)
+        call.unseen_usd = min([call.estimate.usd, *known])
+        call.pending_usd = round(min(call.estimate.ceiling_usd, min(known, default=call.estimate.usd)), _DECIMALS)
         call.day = today
 
         entries = {}
         for account, largest in largest_calls.items():
-            if largest is None:
-                largest = FIRST_CALL_USD
-            call.reserved[account] = round(max(estimate, largest), _DECIMALS)
+            call.reserved[account] = round(call.estimate.reservation(largest), _DECIMALS)
             entries[account] = LedgerEntry(reserved_usd=call.reserved[account], pending_usd=call.pending_usd)
         self._ledger.add(today, entries)
         self._recent.add(call)

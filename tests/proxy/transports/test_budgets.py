@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
@@ -52,7 +53,7 @@ def spent(ledger, account=DEFAULT):
 
 
 @pytest.mark.parametrize("period", ["day", "month"])
-@pytest.mark.parametrize("more", [{}, {"stream": True, "stream_options": {"include_usage": True}}, {"stream": True}])
+@pytest.mark.parametrize("more", [{}, {"stream": True, "stream_options": {"include_usage": True}}])
 def test_calls_without_a_label_are_refused_once_the_budget_is_spent(serve, upstream, period, more):
     proxy = serve(f"{PRICED}{PROJECT}{period}_usd = 2", up=(up := upstream(model)))
     assert (statuses(proxy, 4, **more), len(up.seen)) == ([200, 200, 400, 400], 2)
@@ -114,6 +115,7 @@ def test_a_model_without_a_price_is_refused_unless_the_settings_allow_it(serve, 
     refusal = proxy.post(UP, question(model="home-made"))
     assert 'add its price under [prices."home-made"]' in refusal.json["error"]["message"]
     assert proxy.post("/up/audio/speech", {"model": "home-made", "input": "Hi"}).status == 400
+    assert "it names no model" in proxy.post("/up/images/generations", {"prompt": "A cat"}).text
     assert not up.seen
 
     proxy = serve(f'[budgets]\nunpriced = "allow"\n{PROJECT}day_usd = 5', up=up)
@@ -122,23 +124,72 @@ def test_a_model_without_a_price_is_refused_unless_the_settings_allow_it(serve, 
     assert finding.message == "the budgets cannot count the calls to home-made in full, since a price is missing"
 
 
-def test_the_client_does_not_see_the_usage_that_a_budget_asked_for(serve, upstream, ledger):
-    proxy = serve(f"{PRICED}{PROJECT}day_usd = 5", up=upstream(model))
-    assert "prompt_tokens" not in proxy.post(UP, question(stream=True)).text
-    assert wait_for(lambda: spent(ledger)) == 1
-
-
 @pytest.mark.parametrize("body", [b"", b"[]", b"{", b'{"model": 5, "user": {}, "metadata": 1, "messages": 2}'])
 def test_a_malformed_request_is_passed_on_and_costs_nothing(serve, upstream, ledger, body):
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 5", up=upstream(failing(422)))
     assert (proxy.post(UP, body).status, spent(ledger)) == (422, 0)
 
 
-def test_a_stream_without_usage_counts_by_an_estimate(serve, upstream):
-    proxy = serve(f"{PRICED}[budgets]\nstream_usage = false\n{PROJECT}day_usd = 0.01", up=upstream(model))
-    assert statuses(proxy, 2, stream=True) == [200, 400]
-    messages = [finding.message for finding in proxy.run().findings]
-    assert "gpt-4o-mini reported no usage, so the budgets count an estimate" in messages
+def test_a_stream_without_usage_is_sent_unchanged_and_counts_by_a_high_estimate(serve, upstream, ledger):
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 5", up=(up := upstream(model)))
+    body = json.dumps(question(stream=True)).encode()
+    assert (proxy.post(UP, body).status, up.seen[0].body) == (200, body)
+    assert 1 < wait_for(lambda: spent(ledger)) < 2
+    [finding] = proxy.run().findings
+    assert finding.message == "gpt-4o-mini reported no usage, so the budgets count a high estimate"
+    assert "stream_usage = true under [upstreams.up]" in finding.evidence
+
+
+@pytest.mark.parametrize(("more", "at_least", "at_most"), [({}, 20, 10_000), ({"max_tokens": 12}, 12, 12)])
+def test_the_wait_for_a_stream_without_usage_counts_as_reasoning(serve, upstream, ledger, more, at_least, at_most):
+    def think(request):
+        time.sleep(0.1)
+        return model(request)
+
+    a_dollar_a_token = '[prices]\n"*" = { input = 0, output = 1_000_000 }\n'
+    proxy = serve(f"{a_dollar_a_token}{PROJECT}day_usd = 5", up=upstream(think))
+    assert statuses(proxy, 2, stream=True, **more) == [200, 400]
+    assert at_least <= spent(ledger) <= at_most
+
+
+def test_embeddings_without_usage_count_every_input(serve, upstream, ledger):
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 5", up=upstream(lambda _: (200, JSON, {"data": []})))
+    assert proxy.post("/up/embeddings", {"model": "embedder", "input": ["word" * 100] * 10}).status == 200
+    assert wait_for(lambda: spent(ledger)) > 10
+
+
+@pytest.mark.parametrize("largest_call", [None, LedgerEntry(call_usd=3)])
+def test_cheap_calls_under_a_small_budget_run_at_the_same_time(serve, upstream, ledger, largest_call):
+    all_have_arrived = threading.Barrier(8, timeout=10)
+
+    def answer_together(request):
+        all_have_arrived.wait()
+        return model(request)
+
+    if largest_call:
+        ledger.add(now().date(), {DEFAULT: largest_call})
+    proxy = serve(f"{PROJECT}day_usd = 1", up=upstream(answer_together))
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda n: statuses(proxy, 1)[0], range(8))) == [200] * 8
+
+
+def test_a_cheap_call_in_flight_would_not_count_as_the_most_expensive_one(serve, upstream, stalling, ledger):
+    ledger.add(now().date(), {DEFAULT: LedgerEntry(call_usd=3)})
+    proxy = serve(f"{PROJECT}day_usd = 5", up=(up := upstream(stalling())))
+    with contextlib.closing(proxy.begin(UP, question())):
+        wait_for(lambda: up.seen)
+        ledger.recover(now().date())
+        assert 0 < spent(ledger) < 0.05
+
+
+def test_midnight_resets_the_day_and_not_the_month(serve, upstream, monkeypatch):
+    proxy = serve(f"{PRICED}{PROJECT}day_usd = 2\nmonth_usd = 3", up=upstream(model))
+    outcomes = []
+    for month, day in [(3, 30), (3, 31), (4, 1)]:
+        moment = datetime(2099, month, day, tzinfo=UTC)
+        monkeypatch.setattr("playhead.proxy.transports.budgets.now", lambda moment=moment: moment)
+        outcomes.append(statuses(proxy, 3))
+    assert outcomes == [[200, 200, 400], [200, 400, 400], [200, 200, 400]]
 
 
 @pytest.mark.parametrize("surprise", [{"model": "renamed-by-the-host"}, {"service_tier": "offpeak"}])
