@@ -14,12 +14,14 @@ from playhead.operations.local import LocalStore
 from playhead.recorder.deletion import get_retention_start
 from playhead.recorder.interventions import append_to_journal, import_recordings
 from playhead.replay.recordings import apply_redaction
+from playhead.schemas.budgets import period_start
 from playhead.schemas.callers import Permission
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.exchange import Event, Exchange
+from playhead.schemas.exchange import Event, Exchange, new_id, now
 from playhead.schemas.projects import without_project
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import Config
+from playhead.store import spending
 from playhead.store.audit import iter_audit_log
 from playhead.store.database import Database
 from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
@@ -75,10 +77,12 @@ def read_intact_runs(database: Database, run_ids: list[str]) -> IntactRuns:
 
 
 def get_other_events(store: LocalStore) -> list[Event]:
-    """Return what a whole backup holds besides runs: reports, policies and, for an admin, the audit log."""
+    """Return what a backup holds besides runs: reports, policies and, for an admin, the audit log and spending."""
     events = get_events_without_run(store.database())
     if store.caller.may(Permission.MANAGE):
         events += [entry.as_event() for entry in iter_audit_log(store.database())]
+        this_month = spending.list_records(store.database(), period_start("month", now().date()))
+        events += [record.as_event(None, now(), new_id()) for record in this_month]
     return events
 
 
@@ -111,7 +115,7 @@ def import_batch(store: LocalStore, recordings: list[Recording], events: list[Ev
 def _prepare_events(store: LocalStore, events: list[Event]) -> list[EventEntry]:
     """Check and redact the events that belong to no run.
 
-    A project's admin adds only reports, to that project. Policies and the audit log belong to the whole server.
+    A project's admin adds only reports, to that project. Everything else belongs to the whole server.
     """
     if store.caller.project is not None:
         reports = [event for event in events if event.kind in REPORT_KINDS]

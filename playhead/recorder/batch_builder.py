@@ -44,6 +44,7 @@ from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading, get_exchange_id
 from playhead.schemas.runs import Placement, Step
 from playhead.schemas.settings import Config
+from playhead.schemas.spending import SpendingRecord
 from playhead.store import read
 from playhead.store.database import ClickHouse
 from playhead.store.peers import PeerEvent
@@ -150,7 +151,7 @@ class BatchBuilder:
         batch = self._batch
         self._batch = Batch(self._write_cache)
         self._late_events.drop_orphans(batch)
-        if not (batch.steps or batch.events or batch.stale_runs or batch.audit_entries):
+        if not (batch.steps or batch.events or batch.stale_runs or batch.audit_entries or batch.spending):
             return
         orders = self._orders
         self._orders = []
@@ -343,6 +344,9 @@ class BatchBuilder:
         if not is_from_tape and (audit_entry := read_audit_entry(event)):
             self._batch.audit_entries.append(audit_entry)
         if event.kind == Audited.KIND:
+            return
+        if not event.run and (spending := SpendingRecord.from_event(event)):
+            self._batch.spending.append(spending)
             return
 
         self._batch.events.append(event)

@@ -8,8 +8,11 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date
 
+from msgspec.structs import astuple
+
 from playhead.schemas.budgets import DIGEST_BYTES, Account, BudgetSettings, DaySpending
 from playhead.schemas.projects import DEFAULT_PROJECT, NAME_PATTERN
+from playhead.schemas.spending import SpendingRecord
 from playhead.store.database import ClickHouse, Database, Row
 from playhead.store.filters import IS_JUDGE
 
@@ -154,6 +157,27 @@ def list_spending(database: Database, users: Sequence[str], first_day: date, tod
         rows += database.query(sql, {**parameters, "users": some_users})
     by_account_and_day = {(spending.account, spending.day): spending for spending in _to_spending(rows)}
     return list(by_account_and_day.values())
+
+
+def list_records(database: Database, first_day: date) -> list[SpendingRecord]:
+    """List the spending that stored steps would not bring back, since an instance counted it or its step is gone."""
+    rows = database.query(
+        "SELECT toString(day), project, scope, name, source, version, greatest(usd, 0), inexact_calls "
+        "FROM spending FINAL WHERE day >= toDate({first_day:String}) AND scope != 'instance' "
+        "AND source NOT IN (SELECT id FROM steps WHERE toDate(ts) >= toDate({first_day:String}))",
+        {"first_day": first_day.isoformat()},
+    )
+    return [
+        SpendingRecord(
+            date.fromisoformat(day.decode()), project.decode(), scope.decode(), name.decode(), source.decode(), *figures
+        )
+        for day, project, scope, name, source, *figures in rows
+    ]
+
+
+def write_records(database: ClickHouse, records: Iterable[SpendingRecord]) -> None:
+    """Store a backup's spending. What the store already has is not counted twice."""
+    database.insert("spending", _COLUMNS, [(*astuple(record), 0.0) for record in records])
 
 
 def find_user_ids(database: Database, digests: Sequence[str], first_day: date) -> dict[str, str]:

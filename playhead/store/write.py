@@ -22,9 +22,11 @@ from playhead.schemas.messages import Message, Part, TextPart, ToolCallPart
 from playhead.schemas.readings import Reading
 from playhead.schemas.routing import Attempt, StepRoute
 from playhead.schemas.runs import RunSummary, Step
+from playhead.schemas.spending import SpendingRecord
 from playhead.schemas.stats import VersionText
 from playhead.store.database import ClickHouse, Row, to_microseconds
 from playhead.store.search import extract_event_texts, extract_texts, fold, index_piece, split_terms
+from playhead.store.spending import write_records
 from playhead.wire.mcp import parse_tool_outcome
 
 _MAX_CACHED_RUN_DAYS = 2000
@@ -126,6 +128,7 @@ class Batch:
         """By id: the steps of earlier batches whose late results have arrived."""
         self.events: list[Event] = []
         self.audit_entries: list[AuditEntry] = []
+        self.spending: list[SpendingRecord] = []
         self.stale_runs: set[str] = set()
         """Runs whose summaries must be written again although they have nothing new in this batch."""
         self._cache = cache or WriteCache()
@@ -211,6 +214,7 @@ class Batch:
         _insert(database, "versions", _VersionRow, list(self._versions.values()))
         _insert(database, "steps", _StepRow, step_rows)
         _insert(database, "audit_log", _AuditRow, [_build_audit_row(entry) for entry in self.audit_entries])
+        write_records(database, self.spending)
         _insert(database, "events", _EventRow, [_build_event_row(event) for event in self.events])
         announce()
         write_runs(database, [(run, version) for run in runs])

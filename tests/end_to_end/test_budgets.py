@@ -103,6 +103,27 @@ def test_a_budget_holds_while_the_store_is_down(workspace, upstream):
     assert spending(serve) == {("default", "project", "default"): 4}
 
 
+def test_a_backup_carries_the_spending_to_another_store_and_counts_it_once(workspace, upstream, tmp_path):
+    settings = settings_for(upstream(model))
+    workspace.configure(settings)
+    serve = workspace.serve()
+    assert statuses(serve, 1) == [200]
+    workspace.configure(PROJECT_BUDGET)
+    wait_for(lambda: spending(serve))
+    assert statuses(serve, 2) == [200, 200]
+    serve.stop()
+    backup = str(tmp_path / "backup.zip")
+    workspace.cli("export", "--all", "-o", backup)
+
+    with Workspace(tmp_path / "other") as other:
+        other.configure(settings + PROJECT_BUDGET)
+        for _ in range(2):
+            other.cli("import", backup)
+        serve = other.serve()
+        assert spending(serve) == {("default", "project", "default"): 3}
+        assert statuses(serve, 2) == [200, 400]
+
+
 def test_a_replay_counts_for_its_project_and_not_for_the_end_user(workspace, upstream):
     budgets = "[budgets.projects.default]\nday_usd = 2\neach_user = { day_usd = 5 }\n"
     workspace.configure(settings_for(upstream(model)) + budgets)
