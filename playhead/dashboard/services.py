@@ -21,6 +21,7 @@ from playhead.replay.options import ReplayContext
 from playhead.schemas.callers import Caller
 from playhead.schemas.exchange import now
 from playhead.schemas.settings import Config
+from playhead.schemas.spending import CHARGE_TO_VARIABLE
 from playhead.store.confinement import confine
 from playhead.store.database import Database
 from playhead.store.runs import get_served_models, list_projects
@@ -115,6 +116,8 @@ class Services:
     def replay_context(self, other_runs: Sequence[Recording] = ()) -> ReplayContext:
         """Return where the server's replays, judges and simulators get their settings and keys."""
         environment = {**self.environment, "PLAYHEAD_HOME": str(self.recorder.home.path)}
+        if self.recorder.budgets.has_key_budget(self.caller):
+            environment[CHARGE_TO_VARIABLE] = self.caller.name
         return _ServerContext(environment, other_runs=other_runs, settings=self.recorder.config)
 
     def upstream_options(self) -> list[UpstreamOption]:

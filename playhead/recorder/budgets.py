@@ -79,6 +79,10 @@ class BudgetService:
             return settings.of_each_user(project).is_set
         return settings.each_user.is_set or any(settings.of_each_user(name).is_set for name in settings.projects)
 
+    def has_key_budget(self, caller: Caller) -> bool:
+        """Whether the caller uses a key that has a budget."""
+        return any(budget.account == (caller.project, "key", caller.name) for budget in self._list_key_budgets())
+
     def sync(self, database: ClickHouse) -> None:
         """Send this instance's totals to the store, and bring back what was spent elsewhere."""
         if not self.has_budgets():

@@ -36,6 +36,7 @@ from playhead.schemas.messages import Api, Message, RefusalPart
 from playhead.schemas.projects import project_of
 from playhead.schemas.runs import JUDGED_RUN_TAG, Usage
 from playhead.schemas.settings import Config, Model, without_userinfo
+from playhead.schemas.spending import CHARGE_TO_VARIABLE
 from playhead.session.session import RunSession
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable
 from playhead.wire.neutral import Finish, JsonFormat, ModelRequest, ModelResponse, RequestChanges
@@ -190,7 +191,8 @@ class SideModel:
         scrubber = Scrubber(secrets, Redactor.from_settings(self._config.redact))
         project = project_of(prompt.tags.get(JUDGED_RUN_TAG, ""))
         session = RunSession(self._proxy_settings, ResponderTransport(), self._journal, scrubber, project=project)
-        labels = Labels(run=session.run_id, tags=prompt.tags, project=project)
+        key = self._environment.get(CHARGE_TO_VARIABLE)
+        labels = Labels(run=session.run_id, tags=prompt.tags, project=project, key=key)
         session.record_start(Started([], labels.tags))
         try:
             exchange = await self._send(session, prompt.request, labels)

@@ -12,7 +12,7 @@ from playhead.proxy.spending_ledger import SpendingLedger
 from support.builders import CHAT
 from support.http import JSON, fetch, wait_for
 from support.processes import Workspace
-from support.provider import model, question
+from support.provider import failing, model, one_by_one, question
 
 pytestmark = pytest.mark.slow
 
@@ -138,3 +138,22 @@ def test_a_replay_counts_for_its_project_and_not_for_the_end_user(workspace, ups
     assert spending(serve)["default", "user", "ann"] == 1
     assert "the day budget of project 'default' is spent" in replay().text
     assert statuses(serve, 1) == [400]
+
+
+def test_the_dashboards_jobs_count_for_the_admins_key(workspace, upstream):
+    workspace.configure(settings_for(upstream(one_by_one(model, failing(500), model, model))))
+    options = ["--role", "admin", "--project", "shop", "--day-budget", "3", "--json"]
+    secret = json.loads(workspace.cli("keys", "create", "lead", *options).stdout)["key"]
+    admin = {"authorization": f"Bearer {secret}"}
+    serve = workspace.serve(PLAYHEAD_TOKEN="a-token-that-is-long-enough-for-a-test")
+    step = serve.post(UP, question(), {"x-playhead-token": secret}).step
+    serve.post(UP, question("Fail"), {"x-playhead-token": secret, "x-playhead-run": "broken"})
+
+    def start_job(path):
+        return fetch(serve.dashboard_port, "POST", path, {"model": "up/other"}, JSON | admin)
+
+    assert start_job(f"/api/steps/{step}/replay").status < 300
+    wait_for(lambda: spending(serve, admin) == {("shop", "key", "lead"): 2})
+    assert start_job("/api/runs/broken/why/judge").status < 300
+    wait_for(lambda: spending(serve, admin) == {("shop", "key", "lead"): 3})
+    assert "the day budget of key 'lead' is spent" in start_job(f"/api/steps/{step}/replay").text

@@ -72,6 +72,8 @@ class EngineClient:
     mocks: MockRegistry
     budget_guard: BudgetGuard
     find_target: Callable[[RecordedTurn], SwapTarget]
+    paying_key: str | None = None
+    """The name of the Playhead key whose budget pays for the live calls."""
     edit: BodyEdit | None = None
     max_calls: int | None = None
     """The most live calls that the replay may make, whatever `[limits]` allows."""
@@ -171,7 +173,7 @@ class EngineClient:
         config = self.settings.config
         recorded = turn.exchange
         run = self.session.run_id
-        labels = replace(recorded.labels, run=run, project=project_of(run), key=None, tags={}, reason=None)
+        labels = replace(recorded.labels, run=run, project=project_of(run), key=self.paying_key, tags={}, reason=None)
         return Exchange(
             new_id(),
             now(),

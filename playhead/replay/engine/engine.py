@@ -55,6 +55,7 @@ from playhead.schemas.exchange import new_id
 from playhead.schemas.projects import project_of
 from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config, Rules
+from playhead.schemas.spending import CHARGE_TO_VARIABLE
 from playhead.session.environment import Redirection
 from playhead.session.session import RunSession
 from playhead.wire.neutral import RequestChanges
@@ -243,6 +244,7 @@ class EngineAgent:
             mocks=MockRegistry(self._options.mocks),
             budget_guard=BudgetGuard(budget, self.config, self._options, rewriter.changes),
             find_target=self._find_target,
+            paying_key=self._context.environment.get(CHARGE_TO_VARIABLE),
             edit=self._edit,
         )
 
