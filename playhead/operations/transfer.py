@@ -18,13 +18,20 @@ from playhead.schemas.budgets import period_start
 from playhead.schemas.callers import Permission
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, Exchange, new_id, now
-from playhead.schemas.projects import without_project
+from playhead.schemas.projects import project_of, without_project
 from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import Config
 from playhead.store import spending
 from playhead.store.audit import iter_audit_log
 from playhead.store.database import Database
-from playhead.store.read import DamagedError, get_events_without_run, get_recording, get_recordings, get_run
+from playhead.store.read import (
+    DamagedError,
+    get_events_without_run,
+    get_recording,
+    get_recordings,
+    get_run,
+    get_step_ids,
+)
 from playhead.store.versions import get_playable
 
 REPORT_KINDS = ("comparison", "experiment")
@@ -88,8 +95,11 @@ def get_other_events(store: LocalStore) -> list[Event]:
 
 def import_run(store: LocalStore, recording: Recording) -> ImportedTape:
     """Add a tape's run to the store."""
-    recording = _prepare(store, recording)
-    import_recordings(store.home, [recording])
+    recordings, problem = _prepare_runs(store, [recording])
+    if problem:
+        raise PlayheadError(problem)
+    [recording] = recordings
+    import_recordings(store.home, recordings)
     store.sync.catch_up()
     run = get_run(store.database(), recording.run)
     stored = get_recording(store.database(), run.id, verify=False)
@@ -99,16 +109,16 @@ def import_run(store: LocalStore, recording: Recording) -> ImportedTape:
 def import_batch(store: LocalStore, recordings: list[Recording], events: list[Event]) -> ImportedBatch:
     """Add some of a backup's runs to the store, and its events that belong to no run."""
     entries = _prepare_events(store, events)
-    recordings = [_prepare(store, recording) for recording in recordings]
+    recordings, problem = _prepare_runs(store, recordings)
     folder = store.sync.folder
     damaged_before = folder.count_damaged()
     import_recordings(store.home, recordings)
     append_to_journal(store.home, *entries)
     store.sync.catch_up(patient=True)
 
-    problem = None
     if folder.count_damaged() > damaged_before:
-        problem = f"some steps could not be stored. Playhead put them in {folder.damaged}."
+        damage = f"some steps could not be stored. Playhead put them in {folder.damaged}."
+        problem = "\n".join(filter(None, [problem, damage]))
     return ImportedBatch(sum(_is_expiring(recording, store.config) for recording in recordings), problem)
 
 
@@ -129,12 +139,42 @@ def _prepare_events(store: LocalStore, events: list[Event]) -> list[EventEntry]:
     return [EventEntry(scrubber.scrub_event(event), is_imported=True) for event in events]
 
 
-def _prepare(store: LocalStore, recording: Recording) -> Recording:
-    """Redact a run, and move it into the caller's project if they have one."""
-    recording = apply_redaction(recording, store.config.redact)
-    if store.caller.project is None:
-        return recording
-    return move_to_project(recording, store.caller.project)
+def _prepare_runs(store: LocalStore, recordings: list[Recording]) -> tuple[list[Recording], str | None]:
+    """Redact runs, and move them into the caller's project if they have one. Also returns why any are left out.
+
+    Two projects may use one label, and a run that moved onto its namesake could never be parted from it again.
+    """
+    recordings = [apply_redaction(recording, store.config.redact) for recording in recordings]
+    project = store.caller.project
+    if project is None:
+        return recordings, None
+
+    prepared = {recording.run: recording for recording in recordings if project_of(recording.run) == project}
+    left_out = []
+    for recording in recordings:
+        if project_of(recording.run) == project:
+            continue
+        moved = move_to_project(recording, project)
+        if moved.run in prepared or _has_namesake(store.database(), moved):
+            left_out.append(recording.run)
+        else:
+            prepared[moved.run] = moved
+
+    problem = None
+    if left_out:
+        problem = (
+            f"Playhead left out {', '.join(left_out)}, since the project {project} has a different run with the same "
+            "label. Import with PLAYHEAD_TOKEN, which keeps each run in its own project."
+        )
+    return list(prepared.values()), problem
+
+
+def _has_namesake(database: Database, recording: Recording) -> bool:
+    """Return whether the store has a run with this recording's id, but with none of its steps."""
+    stored_steps = get_step_ids(database, [recording.run])
+    if not stored_steps or not len(recording):
+        return False
+    return not any(step in recording for step in stored_steps)
 
 
 def _count_differing_calls(imported: Recording, stored: Recording) -> int:
