@@ -25,12 +25,24 @@ def record(home: Home, caller: Caller, action: AuditAction, target: str, project
 
 
 def record_deletions(home: Home, caller: Caller, runs: Iterable[str]) -> None:
-    """Log that a caller has deleted runs. People delete runs to free a full disk, so a failure is only a warning."""
+    """Log that a caller has deleted runs."""
+    changes = [Audited(caller.name, "delete", run, project_of(run)) for run in runs]
+    _append_even_on_a_full_disk(home, changes, f"a deletion by {caller.name}")
+
+
+def record_revocation(home: Home, caller: Caller, key_name: str, project: str) -> None:
+    """Log that a caller has revoked a key."""
+    change = Audited(caller.name, "revoke_key", key_name, project)
+    _append_even_on_a_full_disk(home, [change], f"a revocation by {caller.name}")
+
+
+def _append_even_on_a_full_disk(home: Home, changes: list[Audited], description: str) -> None:
+    """Use the disk reserve. The changes have already been made, so a failure is only a warning."""
     try:
         with DiskReserve(home).released():
-            _append(home, [Audited(caller.name, "delete", run, project_of(run)) for run in runs])
+            _append(home, changes)
     except PlayheadError as error:
-        log.warning("the audit log lacks a deletion by %s: %s", caller.name, error)
+        log.warning("the audit log lacks %s: %s", description, error)
 
 
 def _append(home: Home, changes: Iterable[Audited]) -> None:

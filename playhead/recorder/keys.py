@@ -36,11 +36,14 @@ from playhead.schemas.keys import (
     merge_keys,
     new_secret,
 )
-from playhead.schemas.projects import check_project_name
+from playhead.schemas.projects import DEFAULT_PROJECT, check_project_name
+from playhead.schemas.runs import RunPage
 from playhead.schemas.settings import Config
 from playhead.store.connection import connect, open_clickhouse
 from playhead.store.database import ClickHouse, StoreError
+from playhead.store.filters import RunFilter
 from playhead.store.keys import get_stored_keys, store_keys
+from playhead.store.runs import list_runs
 
 _STORE_TIMEOUT_SECONDS = 8
 
@@ -79,6 +82,9 @@ class KeyManager:
         )
 
         stored = self._read_store()
+        earlier_runs_warning = None
+        if all(other.project != project for other in [*stored, *self._file.read()]):
+            earlier_runs_warning = self._warn_of_earlier_runs(project)
         with self._file.locked():
             namesakes = self._find(merge_keys(stored, self._file.read()), new.name, project)
             if any(namesake.is_active for namesake in namesakes):
@@ -89,7 +95,8 @@ class KeyManager:
             audit.record(self._home, self._caller, "create_key", key.name, project, f"role {key.role}")
             save_keys(self._home, self._file, [key])
         self._write_store([key])
-        return CreatedKey(**asdict(KeySummary.of(key)), warning=self._warn_of_unshared_change(), key=secret)
+        warning = " ".join(filter(None, [self._warn_of_unshared_change(), earlier_runs_warning]))
+        return CreatedKey(**asdict(KeySummary.of(key)), warning=warning or None, key=secret)
 
     def revoke(self, name: str, project: str | None = None) -> ChangedKey:
         """Revoke a key for good. To revoke it again is harmless, and shares a revocation that the store has missed."""
@@ -99,7 +106,7 @@ class KeyManager:
         save_keys(self._home, self._file, revoked)
         self._write_store(revoked)
         if any(key.is_active for key in keys):
-            audit.record(self._home, self._caller, "revoke_key", name, keys[-1].project)
+            audit.record_revocation(self._home, self._caller, name, keys[-1].project)
 
         if self._store_problem and not LocalServer.find(self._home):
             raise StoreError(
@@ -220,6 +227,34 @@ class KeyManager:
     def _require_store(self) -> None:
         if self._store_problem:
             raise StoreError(self._store_problem)
+
+    def _warn_of_earlier_runs(self, project: str) -> str | None:
+        """Tell whoever creates a project's first key if stored runs are in that project already.
+
+        A release without projects stored a label such as `@alice:matrix.org` as it was, which now names a project.
+        """
+        has_store = self._config.store.url or self._home.store.exists()
+        if project == DEFAULT_PROJECT or not has_store:
+            return None
+        page = self._list_runs(RunFilter(project=project, limit=1, batches=True))
+        problem = f"Stored runs whose ids start with @{project}: are in the project {project}"
+        if page is None:
+            problem += ", and Playhead could not check whether there are any."
+        elif page.runs:
+            problem += f", such as {page.runs[0].id}."
+        else:
+            return None
+        return f"{problem} If its members must not read them, revoke this key, and use another name for the project."
+
+    def _list_runs(self, wanted: RunFilter) -> RunPage | None:
+        """Return the runs that match, or None if the store cannot be read."""
+        if self._config.store.url:
+            return self._use_shared_store(lambda database: list_runs(database, wanted))
+        try:
+            with connect(self._home, self._config) as connection:
+                return list_runs(connection.database, wanted)
+        except PlayheadError:
+            return None
 
     def _warn_of_unshared_change(self) -> str | None:
         if not self._store_problem:

@@ -140,7 +140,7 @@ class ChangedKey(KeySummary, frozen=True):
     """A key that has just been created or revoked."""
 
     warning: str | None = None
-    """Why other instances do not know of the change yet. Null if they will within seconds."""
+    """What an admin should know: that other instances lack the change, or that a new project already has runs."""
 
 
 class CreatedKey(ChangedKey, frozen=True, kw_only=True):

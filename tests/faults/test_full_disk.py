@@ -1,4 +1,4 @@
-"""`delete` and `stop` on a full disk. Most need a small file system, which only root can mount."""
+"""`delete`, `stop` and `keys revoke` on a full disk. Most need a small file system, which only root can mount."""
 
 import base64
 import contextlib
@@ -70,6 +70,22 @@ def test_stop_and_delete_work_on_a_disk_that_another_program_has_filled(small_di
     small_disk.cli("delete", "drop", "--yes")
     assert small_disk.show("keep")["status"] == "clean"
     assert small_disk.sql("SELECT count() FROM steps_view WHERE run = 'drop' AND status = 200") == [(0,)]
+
+
+@pytest.mark.parametrize("is_serving", [True, False])
+def test_a_key_is_revoked_and_logged_on_a_full_disk(small_disk, is_serving):
+    serve = small_disk.serve()
+    key = {"authorization": f"Bearer {small_disk.cli('keys', 'create', 'leaked', '--role', 'view').stdout.strip()}"}
+    serve.settle()
+    assert serve.get("/api/runs", key).status == 200
+    if not is_serving:
+        serve.stop()
+    fill(small_disk.home)
+    small_disk.cli("keys", "revoke", "leaked")
+    if is_serving:
+        assert serve.get("/api/runs", key).status == 401
+    (small_disk.home / "filler").unlink()
+    assert "revoke_key" in small_disk.cli("audit").stdout
 
 
 def test_a_run_that_has_filled_the_disk_can_be_stopped_and_deleted(small_disk, upstream):
