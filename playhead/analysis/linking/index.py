@@ -156,6 +156,12 @@ class LinkIndex:
     def get(self, step: str | None) -> LinkRecord | None:
         return self._by_step.get(step or "")
 
+    def find(self, key: bytes, project: str, run: str | None) -> list[LinkRecord]:
+        """Look a key up in a request's run if that is known, and otherwise in its project."""
+        if run:
+            return self.find_in_run(key, run)
+        return self.find_in_project(key, project)
+
     def find_in_project(self, key: bytes, project: str) -> list[LinkRecord]:
         """Return a project's records under a key, oldest first."""
         return self._by_key.get(_key_in(project, key), [])

@@ -101,7 +101,7 @@ def place_tool_traffic(
     if earlier := _earlier_placement(index, exchange, run):
         return earlier
     if handle:  # it asks for the result of an earlier call
-        records = _find_records(index, hash_strings(*handle), exchange.labels.project, run)
+        records = index.find(hash_strings(*handle), exchange.labels.project, run)
         if records:
             return Placement(records[-1].placement.run, linked_by="state")
     if wire and not run:
@@ -113,13 +113,6 @@ def place_tool_traffic(
     if is_mcp or (wire and wire.seen == "hook"):
         return _unlinked_placement(exchange, run)
     return None
-
-
-def _find_records(index: LinkIndex, key: bytes, project: str, run: str | None) -> list[LinkRecord]:
-    """Look a key up in a request's run if that is known, and otherwise in its project."""
-    if run:
-        return index.find_in_run(key, run)
-    return index.find_in_project(key, project)
 
 
 def _find_requested_call(index: LinkIndex, exchange: Exchange, wire: WireFacts) -> str | None:
@@ -267,7 +260,7 @@ class _ParentSearch:
 
     def _find_parent(self) -> _Match | None:
         for key in self._digest.state_keys:
-            if records := _find_records(self._index, key, self._project, self._run):
+            if records := self._index.find(key, self._project, self._run):
                 return _Match(records[-1], "state")
         if record := self._find_by_appended_text():
             self.found_appended_text = True
@@ -432,7 +425,7 @@ class _ParentSearch:
         return conversation_start(self._prompt, self._version)
 
     def _find(self, key: bytes) -> list[LinkRecord]:
-        records = _find_records(self._index, key, self._project, self._run)
+        records = self._index.find(key, self._project, self._run)
         if self._run or not (self._caller.user or self._caller.session):
             return records
         return [record for record in records if not self._caller.is_someone_else(record.caller)]
