@@ -34,7 +34,7 @@ def test_the_log_names_who_made_each_change_and_outlasts_the_run(site):
     site.sender.chat("a", "My name is Zebrafinch")
     run = "/api/runs/@shop:a"
     site.viewer.post(f"{run}/scores", {"ok": False, "name": "tone", "value": 2, "note": "Rude to Zebrafinch"})
-    assert [score["by"] for score in site.viewer.get(run).json["scores"]] == ["vera"]
+    assert [score["by"] for score in site.viewer.get(run).json["scores"]] == ["shop-viewer"]
     site.viewer.post(f"{run}/scores/remove", {"name": "tone"})
     site.viewer.submit("/review", run="@shop:a", action="pass")
     site.admin.post(f"{run}/stop", {"note": "Zebrafinch asked"})
@@ -43,25 +43,28 @@ def test_the_log_names_who_made_each_change_and_outlasts_the_run(site):
     assert site.admin.request("DELETE", run).status == 200
 
     assert changes(site, "@shop:a") == [
-        ("vera", "score", "tone: failed, 2"),
-        ("vera", "remove_score", "tone"),
-        ("vera", "score", "default: passed"),
-        ("ada", "stop", ""),
-        ("ada", "resolve", ""),
+        ("shop-viewer", "score", "tone: failed, 2"),
+        ("shop-viewer", "remove_score", "tone"),
+        ("shop-viewer", "score", "default: passed"),
+        ("shop-admin", "stop", ""),
+        ("shop-admin", "resolve", ""),
         ("owner", "resume", ""),
-        ("ada", "delete", ""),
+        ("shop-admin", "delete", ""),
     ]
     for path in ("/audit", "/api/audit"):
         text = site.admin.get(path).text
-        assert "vera" in text
+        assert "shop-viewer" in text
         assert "Zebrafinch" not in text
 
 
 def test_a_body_cannot_name_its_author(site):
     site.sender.chat("b")
     for action in ("scores", "scores/remove", "stop", "resolve"):
-        assert site.admin.post(f"/api/runs/@shop:b/{action}", {"by": "vera"}).status == 400
-    assert site.sender.report("/_playhead/scores", {"ok": True, "by": "vera"}, {"x-playhead-run": "b"}).status == 400
+        assert site.admin.post(f"/api/runs/@shop:b/{action}", {"by": "shop-viewer"}).status == 400
+    assert (
+        site.sender.report("/_playhead/scores", {"ok": True, "by": "shop-viewer"}, {"x-playhead-run": "b"}).status
+        == 400
+    )
     assert changes(site, "@shop:b") == []
 
 
@@ -90,14 +93,14 @@ def test_the_pages_of_the_log_join_up(site):
 
 def test_the_log_waits_for_the_store_and_outlasts_keep_days_and_a_backup(tmp_path):
     with Workspace(tmp_path / "old") as old, Workspace(tmp_path / "new") as new:
-        event = Audited("ada", "delete", "gone", "default").as_event(None, now() - timedelta(days=400))
+        event = Audited("shop-admin", "delete", "gone", "default").as_event(None, now() - timedelta(days=400))
         append_to_journal(Home(old.home), EventEntry(event), EventEntry(event))
         old.cli("stop", "runaway", PLAYHEAD_STORE_URL=f"{old.nowhere}/playhead")
         old.cli("audit")
         old.cli("export", "--all", "-o", tmp_path / "backup.zip", PLAYHEAD_STORE_KEEP_DAYS="1")
         new.cli("import", tmp_path / "backup.zip")
         assert summarize(json.loads(new.cli("audit", "--json").stdout)) == [
-            ("ada", "delete", ""),
+            ("shop-admin", "delete", ""),
             ("owner", "stop", ""),
         ]
         assert "runaway" in new.cli("audit", "--action", "stop").stdout

@@ -4,6 +4,7 @@ import contextlib
 import html
 import re
 import socket
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +16,9 @@ from playhead.dashboard.auth import is_public
 from playhead.dashboard.permissions import PermissionCheck
 from playhead.proxy.access import Access
 from playhead.schemas.callers import PERMISSIONS, Permission
+from support.http import PATIENCE, wait_for
 from support.journals import write
+from support.provider import model
 from support.site import failed_booking, payment
 from support.team import KeyHolder, Member, add_key, manage_keys, team_site
 
@@ -99,6 +102,30 @@ def test_a_viewer_is_offered_nothing_that_would_be_refused(site, page):
     assert not re.search(r'value="(stop|resolve|resume)"|data-start="/', text)
     links = {html.unescape(link) for link in re.findall(r'href="(/[^"#]*)', text)}
     assert [link for link in links if viewer.get(link).status == 403] == []
+
+
+def test_only_an_admin_is_offered_the_controls_of_a_replay_and_a_job(site):
+    def find_controls(member, page):
+        return set(re.findall(r"Stop the replay|Try another change|Cancel(?=<)|Resume(?=<)", member.get(page).text))
+
+    def check_controls(page, expected):
+        assert site.viewer.get(page).status == 200
+        assert (find_controls(site.admin, page), find_controls(site.viewer, page)) == (expected, set())
+
+    step = site.sender.chat("slow", "A slow question")
+    release = threading.Event()
+    site.answers_with(lambda request: release.wait(PATIENCE) and model(request))
+    replay = site.admin.post(f"/api/steps/{step}/replay", {"system": "Be brief."}).json["run"]
+    job = site.admin.post("/api/comparisons?q=slow", {"model": "openai/other"}).json["id"]
+    wait_for(lambda: len(site.provider.seen) == 2)
+    check_controls(f"/diff?b={replay}", {"Stop the replay"})
+    check_controls(f"/jobs/{job}", {"Cancel"})
+
+    site.admin.post(f"/api/jobs/{job}/cancel", {})
+    release.set()
+    wait_for(lambda: all(job["state"] != "running" for job in site.admin.get("/api/jobs").json["jobs"]))
+    check_controls(f"/diff?b={replay}", {"Try another change"})
+    check_controls(f"/jobs/{job}", {"Resume"})
 
 
 def test_an_admin_is_offered_the_controls(site):

@@ -12,6 +12,7 @@ from playhead.schemas.keys import Key, hash_secret, new_secret
 from playhead.schemas.projects import project_of
 from support import otlp
 from support.builders import config_of
+from support.http import JSON, wait_for
 from support.provider import failing, model, question
 
 CHAT = "/a/chat/completions"
@@ -52,7 +53,11 @@ def team(start_proxy, home, upstream, shop, hr):
     def start(settings="", first=model, **settings_of_b):
         a, b = upstream(first), upstream(model)
         config = config_of(settings, a={"url": a.url}, b={"url": b.url} | settings_of_b)
-        return start_proxy(config, stack=TransportStack(home, {}), keys=KeyRing(home)), a, b
+        return (
+            start_proxy(config, stack=TransportStack(home, {}, dashboard_url="http://dashboard"), keys=KeyRing(home)),
+            a,
+            b,
+        )
 
     return start
 
@@ -144,3 +149,15 @@ def test_only_its_own_project_can_continue_a_translated_response(team, shop, hr)
     assert ["Smith" in sent.text for sent in (*a.seen, *b.seen)] == [True, False, False, True]
     assert proxy.post("/a/responses", follow_up, shop).status == 200
     assert "Smith" in b.seen[-1].text
+
+
+def test_each_projects_run_gets_a_notice_of_its_own(team, upstream, shop, hr):
+    webhook = upstream(lambda request: (200, JSON, {}))
+    proxy, _, _ = team(f'[handoff]\nwebhook = "{webhook.url}"')
+    for reason, key in [("parcel", shop), ("salary", hr), ("parcel again", shop)]:
+        assert proxy.post("/_playhead/handoffs", {"reason": reason}, key | TICKET).status == 204
+    wait_for(lambda: not list(proxy.stack.webhook_queue.pending()))
+    assert sorted((sent.json["run"], sent.json["cause"]) for sent in webhook.seen) == [
+        ("@hr:ticket-1", "salary"),
+        ("@shop:ticket-1", "parcel"),
+    ]

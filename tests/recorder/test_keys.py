@@ -22,7 +22,7 @@ from playhead.store.database import StoreError
 from playhead.store.keys import get_stored_keys, store_keys
 from support.http import dead_port
 
-SHOP_ADMIN = Caller("ann", "admin", "shop")
+SHOP_ADMIN = Caller("shop-admin", "admin", "shop")
 
 
 def manage(home, caller=OWNER):
@@ -53,7 +53,7 @@ def test_only_a_hash_is_kept_in_a_private_file(home):
     ("new", "message"),
     [
         (NewKey(""), "a key's name has"),
-        (NewKey("ann@example.com"), "a key's name has"),
+        (NewKey("lead@example.com"), "a key's name has"),
         (NewKey("bot\n"), "a key's name has"),
         (NewKey("x" * 65), "a key's name has"),
         (NewKey("Owner"), "audit log"),
@@ -95,7 +95,9 @@ def test_an_admin_of_one_project_finds_nothing_of_another(home):
     with pytest.raises(OtherProjectError):
         manage(home, SHOP_ADMIN).restore(manage(home).read())
     own = manage(home, SHOP_ADMIN).create(NewKey("bot"))
-    assert [(key.project, key.created_by) for key in manage(home, SHOP_ADMIN).summarize().keys] == [("shop", "ann")]
+    assert [(key.project, key.created_by) for key in manage(home, SHOP_ADMIN).summarize().keys] == [
+        ("shop", "shop-admin")
+    ]
     assert manage(home, SHOP_ADMIN).read_for_backup() == []
 
     with pytest.raises(PlayheadError, match="hr, shop each have"):

@@ -18,6 +18,7 @@ from playhead.store.read import get_recording, get_run, get_step
 from support.builders import exchange, recording_of
 from support.http import PATIENCE, wait_for
 from support.journals import write
+from support.projects import sent_by
 from support.provider import completion, question
 from support.store import listed_runs
 from support.stories import Story
@@ -101,6 +102,23 @@ def test_a_conversation_is_one_run_wherever_its_turns_land(instances, database, 
     assert links_and_results(run) == links_and_results(story.run())
     assert summary == run.summary()
     assert summary.model_calls == 6
+
+
+def test_two_projects_hold_the_same_conversation_across_instances(instances, database):
+    a, b = instances
+    first, second = trip(turns=2).exchanges
+    write(a.home, sent_by("shop", first), sent_by("hr", first))
+    write(b.home, sent_by("hr", second), sent_by("shop", second))
+    drain_while_one_waits(b, a)
+    a.drain()
+    b.drain()
+
+    steps = {run.project: get_recording(database, run.id).exchanges() for run in listed_runs(database)}
+    assert {project: [step.labels.project for step in own] for project, own in steps.items()} == {
+        "shop": ["shop", "shop"],
+        "hr": ["hr", "hr"],
+    }
+    assert len(listed_runs(database)) == 2
 
 
 def test_a_turn_is_not_linked_to_a_similar_response_of_another_conversation(instances, database):

@@ -4,9 +4,7 @@ import random
 from datetime import timedelta
 
 import pytest
-from msgspec.structs import replace
 
-from playhead.analysis.digests import hash_strings
 from playhead.formats.projects import move_to_project
 from playhead.journal.entries import EventEntry, ReindexEntry
 from playhead.journal.writer import JournalWriter
@@ -23,6 +21,7 @@ from support import otlp
 from support.builders import START, steps_of
 from support.journals import TABLES, append, write
 from support.otlp import ASKS, DONE, TASK, TOLD, USER
+from support.projects import sent_by
 from support.provider import completion, question
 from support.replies import RESPONSES, response
 from support.store import listed_ids, listed_runs
@@ -99,17 +98,6 @@ def act_out(rng):
     return story.exchanges
 
 
-def sent_by(project, item):
-    """Return a call or an event as the proxy would record it for this project. A span gets its project later."""
-    if isinstance(item, Exchange):
-        run = item.labels.run and run_id_in(project, item.labels.run)
-        labels = replace(item.labels, run=run, project=project)
-        return replace(item, id=hash_strings(project, item.id).hex()[:16], labels=labels)
-    if isinstance(item, Event):
-        return replace(item, run=run_id_in(project, item.run))
-    return item
-
-
 def interleave(rng, items):
     """Return pairs of a project and an item, so that each project sends all items in order, at a pace of its own."""
     queues = {project: [sent_by(project, item) for item in items] for project in PROJECTS}
@@ -150,7 +138,7 @@ def traced_run(rng):
     story.send(question(TASK), completion("All set.") | {"id": "chatcmpl-5"})
     twin = otlp.chat(5, [USER], DONE, {"gen_ai.response.id": "chatcmpl-5"})
     loop = [otlp.chat(1, [USER], ASKS), otlp.tool(2), otlp.chat(3, [USER, ASKS, TOLD], DONE)]
-    items = [*loop, twin, otlp.agent({"user.id": "ann"}), *story.exchanges]
+    items = [*loop, twin, otlp.agent({"user.id": "user-1"}), *story.exchanges]
     return rng.sample(items, len(items))
 
 

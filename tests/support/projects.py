@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from playhead.analysis.digests import hash_strings
 from playhead.config.home import Home
 from playhead.recorder.recorder import Recorder
-from playhead.schemas.exchange import Labels
+from playhead.schemas.exchange import Event, Exchange, Labels
 from playhead.schemas.projects import run_id_in
 from playhead.schemas.settings import Config
 from support.journals import write
@@ -26,6 +27,17 @@ def project_story(project, word, label="ticket-1", ok=False):
     labels = Labels(story.label, f"{word}_module", {word: word}, user="user-1", session="chat-1", project=project)
     story.exchanges = [replace(sent, labels=labels) for sent in story.exchanges]
     return story
+
+
+def sent_by(project, item):
+    """Return a call or an event as the proxy would record it for this project. A span gets its project later."""
+    if isinstance(item, Exchange):
+        run = item.labels.run and run_id_in(project, item.labels.run)
+        labels = replace(item.labels, run=run, project=project)
+        return replace(item, id=hash_strings(project, item.id).hex()[:16], labels=labels)
+    if isinstance(item, Event):
+        return replace(item, run=run_id_in(project, item.run))
+    return item
 
 
 def write_stories(home, stories, events=()):

@@ -72,6 +72,6 @@ def team_site(folder, settings=""):
         site.serve.settle()
         site.owner = KeyHolder(site, TOKEN)
         site.sender = add_key(site, "bot", "send")
-        site.viewer = add_key(site, "vera", "view")
-        site.admin = add_key(site, "ada", "admin")
+        site.viewer = add_key(site, "shop-viewer", "view")
+        site.admin = add_key(site, "shop-admin", "admin")
         yield site
