@@ -40,6 +40,7 @@ _MAX_STEPS_PER_ANSWER = 100
 _RunName = Annotated[str, Field(description="A run's id, the start of its id, or `last`.")]
 _Since = Annotated[str, Field(description="Only runs from the last `30m`, `12h` or `7d`, or after an ISO 8601 time.")]
 _Tags = Annotated[Sequence[str], Field(description="Only runs with all of these tags, each as `KEY=VALUE` or `KEY`.")]
+_Project = Annotated[str, Field(description="Only this project's runs, if you can read several.")]
 _Limit = Annotated[int, Field(ge=1, le=50, description="The most rows to list.")]
 
 
@@ -64,6 +65,7 @@ class RunTools:
         user: Annotated[str, Field(description="Only the runs of this end user.")] = "",
         tags: _Tags = (),
         since: _Since = "",
+        project: _Project = "",
         limit: _Limit = 20,
         cursor: Annotated[str, Field(description="Continue the list that ended with this cursor.")] = "",
     ) -> str:
@@ -72,6 +74,7 @@ class RunTools:
             tags,
             since,
             user=self._services.stored_id(user),
+            project=project,
             q=query,
             status=status,
             score=score,
@@ -90,9 +93,9 @@ class RunTools:
             return f'{table}\n\nFor older runs, call again with cursor="{page.next}".'
         return table
 
-    def list_failures(self, since: _Since = "", tags: _Tags = (), limit: _Limit = 20) -> str:
+    def list_failures(self, since: _Since = "", tags: _Tags = (), project: _Project = "", limit: _Limit = 20) -> str:
         """Group failed runs by what decided their failure, with the largest group first."""
-        failures = group_failures(self._services.database(), RunFilter(tags, since, limit=limit))
+        failures = group_failures(self._services.database(), RunFilter(tags, since, project=project, limit=limit))
         return format_failure_groups(failures)
 
     def why(self, run: _RunName) -> str:

@@ -18,7 +18,7 @@ UNNAMED_MODEL = "(no model named)"
 
 _ALWAYS_BILLED = re.compile(
     r"(?:/responses/compact|/images/(?:generations|edits|variations)|/audio/(?:speech|transcriptions|translations)"
-    r"|/model/(?P<model>[^.]+\..+|.+(?=/converse))/(?:converse|invoke)[a-z-]*"
+    r"|/model/(?P<model>[^.]+\..+)/invoke[a-z-]*"
     r"|:(?:embedContent|batchEmbedContents|batchGenerateContent|generateImages))$"
 )
 # These paths are billed at a model provider, but other services may use them too.

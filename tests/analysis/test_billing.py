@@ -152,7 +152,7 @@ def test_a_part_with_no_price_makes_the_cost_a_lower_bound(path, reply, floor, n
         ),
         ("/images/generations", {"prompt": "A heron"}, {"data": []}, (None, None, None)),
         ("/audio/speech", {"model": "tts-1"}, b"ID3", (None, None, None)),
-        ("/model/nova/converse", {}, {"usage": {"inputTokens": 5}}, (None, None, None)),
+        ("/model/amazon.nova-pro-v1/invoke", {}, {"usage": {"inputTokens": 5}}, (None, None, None)),
         ("/v1/messages/count_tokens", {"model": "claude-opus-5"}, {"input_tokens": 5}, (1000, 100, 0.003)),
         ("/videos", {"prompt": "A heron"}, {"id": "video_1"}, (None, None, None)),
     ],

@@ -143,6 +143,8 @@ def test_a_key_reads_only_its_project_and_only_with_its_role(tmp_path):
         viewer = team.viewer.secret
 
         assert "zebrafinch" in call(team, "search_runs", team.owner.secret)
+        assert "zebrafinch" not in call(team, "search_runs", team.owner.secret, project="shop")
+        assert call(team, "search_runs", viewer, project="hr") == "No run matches."
         assert [row.split()[0] for row in call(team, "search_runs", viewer).splitlines()[1:]] == ["@shop:ticket-1"]
         assert "Where is my parcel?" in call(team, "get_run", viewer, run="ticket-1")
         for name in ("get_run", "why", "get_tape"):

@@ -14,6 +14,7 @@ from playhead.journal.folder import JournalFolder
 from playhead.proxy.access import Access
 from playhead.schemas.callers import OWNER
 from playhead.schemas.exchange import Labels
+from playhead.schemas.settings import Config
 from support.builders import exchange
 from support.journals import write
 from support.provider import completion, question
@@ -29,7 +30,9 @@ def client(home, database, drain, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(run_list, "_SEARCH_SECONDS", 0)
     folder = JournalFolder(home.journal)
-    recorder = SimpleNamespace(current_database=lambda: database, lag=lambda: 0, problem=None, folder=folder)
+    recorder = SimpleNamespace(
+        current_database=lambda: database, lag=lambda: 0, problem=None, folder=folder, config=Config()
+    )
     app = FastAPI()
     app.state.services = Services(
         recorder, None, LatestStatus(False), Access(), environment={}, is_demo=False, known_caller=OWNER

@@ -18,7 +18,7 @@ from support.provider import chunk, sse
 from support.sdk_types import read_by_sdk
 
 PAIRS = list(itertools.permutations(WRITABLE_APIS, 2))
-ALL_APIS = [api for api, provider in PROVIDERS.items() if provider.translation]
+ALL_APIS = [api for api, provider in PROVIDERS.items() if provider.translation and provider.is_callable]
 WORDS = ("Rome ", "24°C", "☀", "\n\n", '"', "\\", "{", "}", "[DONE]", "message_stop", "data: ")
 ENDING = (chunk("tool_calls"), "[DONE]")
 
