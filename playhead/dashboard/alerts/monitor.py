@@ -94,7 +94,6 @@ class AlertMonitor:
             self._stopping.wait(_INTERVAL_SECONDS)
 
     def _evaluate(self, recorder: RecorderService, due: list[_RunningAlert]) -> None:
-        until = now() - _SETTLING_TIME
         try:
             database = recorder.current_database()
             problem = recorder.problem or _describe_lag(recorder)
@@ -110,7 +109,7 @@ class AlertMonitor:
                 return
             started_at = time.monotonic()
             try:
-                running.watch.evaluate(database, until)
+                running.watch.evaluate(database, now() - _SETTLING_TIME)
             except PlayheadError as error:
                 running.watch.mark_unknown(f"It cannot be evaluated: {error}")
             except Exception:  # one alert must not end the others

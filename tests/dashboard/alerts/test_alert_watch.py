@@ -1,5 +1,6 @@
 """Alerts against a real store: what each metric counts, where its link leads, and who sends a notice."""
 
+import itertools
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -280,6 +281,27 @@ def test_an_alert_is_unknown_while_the_store_is_down(home):  # noqa: F811
     monitor.stop()
     assert (watch.status.state, watch.status.webhook_problem) == ("unknown", "HOOK is not set")
     assert "cannot be reached" in watch.status.message
+
+
+def test_an_alert_sees_the_calls_that_ended_while_the_one_before_it_was_evaluated(home, monkeypatch):  # noqa: F811
+    window_ends = []
+    monkeypatch.setattr(AlertWatch, "evaluate", lambda watch, store, until: window_ends.append(until))
+    clock = (now() + timedelta(seconds=seconds) for seconds in itertools.count())
+    monkeypatch.setattr("playhead.dashboard.alerts.monitor.now", lambda: next(clock))
+    both = tuple(AlertSettings(name=name, metric="cost_usd", above=1, webhook_env="HOOK") for name in "ab")
+    recorder = SimpleNamespace(
+        config=Config(alerts=both),
+        home=home,
+        budgets=SimpleNamespace(list_use=None),
+        current_database=lambda: None,
+        problem=None,
+        lag=lambda: 0,
+    )
+    monitor = AlertMonitor()
+    monitor.configure(recorder, {}, "http://127.0.0.1:1")
+    wait_for(lambda: len(window_ends) >= 2)
+    monitor.stop()
+    assert window_ends[0] < window_ends[1]
 
 
 def test_the_page_does_not_show_an_earlier_ok_once_the_store_is_down(lab):
