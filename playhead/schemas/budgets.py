@@ -149,6 +149,11 @@ class BudgetUse(Struct, frozen=True, kw_only=True):
         return f"the {self.period} budget of {self.scope} '{self.name}'"
 
     @property
+    def began_at(self) -> datetime:
+        last_day = self.resets_at.date() - timedelta(days=1)
+        return datetime.combine(period_start(self.period, last_day), time(), UTC)
+
+    @property
     def is_spent(self) -> bool:
         return self.share >= 1
 

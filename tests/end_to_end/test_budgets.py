@@ -1,7 +1,9 @@
 """Budgets with real servers: across a crash, a deletion, an outage of the store and two instances."""
 
 import contextlib
+import html
 import json
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,6 +46,9 @@ def test_a_new_budget_counts_earlier_calls_and_outlasts_a_deletion_and_a_crash(w
     wait_for(lambda: spending(serve))
     assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 400]
     assert spending(serve) == {("default", "user", "ann"): 3, ("default", "project", "default"): 3}
+    links = re.findall(r'class="title" dir="auto" href="/\?([^"]+)"', serve.get("/budgets").text)
+    listed = [serve.get(f"/api/runs?{html.unescape(query)}").json["runs"] for query in links]
+    assert [[run["id"] for run in runs] for runs in listed] == [["early"], ["early"]]
 
     workspace.cli("delete", "early", "--yes")
     page = serve.get("/budgets").text
