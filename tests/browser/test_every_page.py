@@ -30,6 +30,7 @@ PAGES = [
     "/session?id=refunds",
     "/users",
     "/keys",
+    "/audit",
     "/overview",
     "/tools",
     "/routes",

@@ -20,6 +20,13 @@ def test_each_link_leads_to_a_page_that_marks_it_as_current(site, page):
         assert f'<a href="{path}" aria-current="page">' in site.get(path).text, path
 
 
+@pytest.mark.parametrize("width", [1000, 1140, 1400])
+def test_the_navigation_fits_where_its_layout_changes(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto("/tools")
+    assert layout_problems(page, width) == []
+
+
 def test_a_phone_has_a_menu_that_works_by_keyboard(page):
     page.set_viewport_size({"width": 400, "height": 800})
     page.goto("/tools")
