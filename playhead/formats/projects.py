@@ -8,18 +8,16 @@ from msgspec.structs import replace
 from playhead.formats.recording import Recording
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import Event, Exchange
-from playhead.schemas.projects import project_of, run_id_in, without_project
+from playhead.schemas.projects import run_id_in, without_project
 from playhead.schemas.runs import JUDGED_RUN_TAG
 
 
 def move_to_project(recording: Recording, project: str) -> Recording:
-    """Return a recording as a run of this project. A recording that is there already is returned as it is.
+    """Return a recording as a run of this project.
 
     Its steps get new ids, because an id names one step in the whole store, and two projects may import the same tape.
     The new ids follow from the old ones, so importing a tape twice still changes nothing.
     """
-    if project_of(recording.run) == project:
-        return recording
     mover = _ProjectMover(recording, project)
     moved = Recording(mover.move_run_id(recording.run))
     for exchange, body in recording.calls():

@@ -26,6 +26,7 @@ from playhead.store.audit import iter_audit_log
 from playhead.store.database import Database
 from playhead.store.read import (
     DamagedError,
+    find_steps_outside,
     get_events_without_run,
     get_recording,
     get_recordings,
@@ -149,11 +150,10 @@ def _prepare_runs(store: LocalStore, recordings: list[Recording]) -> tuple[list[
     if project is None:
         return recordings, None
 
-    prepared = {recording.run: recording for recording in recordings if project_of(recording.run) == project}
+    prepared = {recording.run: recording for recording in _find_own_runs(store, project, recordings)}
+    to_move = [recording for recording in recordings if recording.run not in prepared]
     left_out = []
-    for recording in recordings:
-        if project_of(recording.run) == project:
-            continue
+    for recording in to_move:
         moved = move_to_project(recording, project)
         if moved.run in prepared or _has_namesake(store.database(), moved):
             left_out.append(recording.run)
@@ -167,6 +167,17 @@ def _prepare_runs(store: LocalStore, recordings: list[Recording]) -> tuple[list[
             "label. Import with PLAYHEAD_TOKEN, which keeps each run in its own project."
         )
     return list(prepared.values()), problem
+
+
+def _find_own_runs(store: LocalStore, project: str, recordings: list[Recording]) -> list[Recording]:
+    """Return the recordings that can keep their ids.
+
+    A tape whose run was renamed by hand still has another project's step ids, and would divert that project's scores.
+    """
+    named_as_own = [recording for recording in recordings if project_of(recording.run) == project]
+    step_ids = [call.id for recording in named_as_own for call, _ in recording.calls()]
+    taken = find_steps_outside(store.sync.database, project, step_ids)
+    return [recording for recording in named_as_own if not any(step in recording for step in taken)]
 
 
 def _has_namesake(database: Database, recording: Recording) -> bool:

@@ -23,6 +23,7 @@ from playhead.schemas.readings import Reading, StepFacts, get_exchange_id
 from playhead.schemas.runs import Run, RunSummary, Step, steps_by_id
 from playhead.schemas.stats import VersionText
 from playhead.store import id_filters
+from playhead.store.confinement import id_is_in
 from playhead.store.database import Database, Row, StoreError, from_microseconds
 from playhead.store.filters import START, Conditions
 from playhead.store.id_filters import query_batches
@@ -117,6 +118,12 @@ def get_readings(database: Database, runs: Sequence[str], last: int | None = Non
 def get_step_ids(database: Database, runs: Sequence[str]) -> set[str]:
     rows = query_batches(database, "SELECT id FROM steps WHERE $where", id_filters.by_runs(runs))
     return {step_id.decode() for (step_id,) in rows}
+
+
+def find_steps_outside(database: Database, project: str, step_ids: Sequence[str]) -> set[str]:
+    """Return those of these ids that belong to steps of other projects."""
+    batches = id_filters.by_ids("id", step_ids, f"NOT {id_is_in(project, 'run')}")
+    return {step_id.decode() for (step_id,) in query_batches(database, "SELECT id FROM steps WHERE $where", batches)}
 
 
 def _get_long_results(database: Database, run: str, readings: Sequence[Reading]) -> LongResults:

@@ -47,6 +47,19 @@ def test_a_backup_of_several_projects_keeps_the_projects_own_run_whole(site, sto
     assert site.admin.get("/api/runs/ticket-2").json["title"] == "Find my leave"
 
 
+def test_only_a_tape_that_has_another_projects_step_ids_gets_new_ones(site, store):
+    stored = project_story("hr", CANARY, "leave")
+    write(Home(site.workspace.home), *stored.exchanges)
+    renamed = stored.recording()
+    renamed.run = "@shop:renamed"
+    own = project_story("shop", "parcel", "own").recording()
+
+    for tape, keeps_ids in [(renamed, False), (renamed, False), (own, True)]:
+        run = store.perform(import_run, tape).run
+        steps = site.admin.get(f"/api/runs/{run.id}").json["steps"]
+        assert (run.model_calls, steps[0]["id"] in tape) == (3, keeps_ids)
+
+
 def test_a_projects_first_key_warns_of_the_runs_whose_labels_already_name_it(site):
     story = support_chat("@helpdesk:matrix.org")
     write(Home(site.workspace.home), *story.exchanges)

@@ -65,7 +65,6 @@ def test_a_moved_recording_refers_only_to_its_new_ids():
     story.hooked("book", {"city": "Rome"}, "booked", headers={"x-playhead-within": asking})
     story.note(Checked("fits", True, step=f"{asking}~1"))
     original = story.recording()
-    assert move_to_project(original, "hr") is original
 
     moved = move_to_project(original, "shop")
     first, second = moved.exchanges()
