@@ -26,8 +26,8 @@ from playhead.schemas.budgets import AccountBudget, BudgetUse, DaySpending, peri
 from playhead.schemas.exchange import RESUME_ADVICE_PREFIX, Exchange
 from playhead.schemas.messages import Api
 from playhead.schemas.readings import StepFinding
-from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Step, Usage
 from playhead.wire.billed_calls import UNNAMED_MODEL
 from playhead.wire.providers.registry import detect_api, is_embedding
 from playhead.wire.requests import PromptReader, read_requirements

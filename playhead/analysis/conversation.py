@@ -19,12 +19,13 @@ from msgspec import Struct
 
 from playhead.analysis.boilerplate import own_words
 from playhead.analysis.coding_agents import is_side_call_of_coding_agent
-from playhead.analysis.reading.steps import ANSWER_TOOLS
+from playhead.analysis.reading.link_records import ANSWER_TOOLS
 from playhead.analysis.reading.tool_results import is_text_result
 from playhead.formats.recording import Recording
 from playhead.schemas.messages import Message
 from playhead.schemas.readings import tool_step_id
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.wire.neutral import Prompt
 from playhead.wire.providers.registry import is_conversational
 from playhead.wire.requests import PromptReader

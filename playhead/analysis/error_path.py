@@ -18,7 +18,8 @@ from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.analysis.shell.commands import find_commands, find_followed_job
 from playhead.schemas.exchange import HALT_FAULTS
 from playhead.schemas.readings import get_exchange_id
-from playhead.schemas.runs import Finding, PathLink, Run, Step, ToolUse
+from playhead.schemas.runs import Finding, PathLink, Run
+from playhead.schemas.steps import Step, ToolUse
 from playhead.wire.providers.registry import is_conversational
 
 _CALL_ERRORS = ("provider_error", "rate_limited", "stream_cut")

@@ -12,7 +12,8 @@ from playhead.analysis.shell.commands import find_commands
 from playhead.analysis.word_diff import DiffSpan, is_revision, word_diff
 from playhead.schemas import jsontext
 from playhead.schemas.messages import MediaPart, Message, OtherPart, Part, Tool, ToolCallPart, ToolResultPart
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.wire.neutral import Prompt
 from playhead.wire.values import find_media
 

@@ -27,7 +27,7 @@ from playhead.analysis.linking.tool_traffic import (
 )
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.readings import Reading, ResultFact, WireFacts, late_step_id, tool_step_id
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 
 _MAX_OPEN_CALLS = 1000  # bounds the search, since a call that is only a router's decision stays open for ever
 _MAX_UNREQUESTED = 64

@@ -24,8 +24,8 @@ from msgspec.structs import asdict, replace
 from playhead.analysis.formatting import format_list
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
-from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import OLLAMA_PORT, Price
+from playhead.schemas.steps import Step, Usage
 from playhead.wire.neutral import Billing, Finish, ModelResponse
 from playhead.wire.providers.registry import find_price_list, get_provider, is_embedding
 

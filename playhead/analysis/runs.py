@@ -13,8 +13,9 @@ from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from playhead.analysis.error_path import build_error_path
-from playhead.analysis.findings.analyzer import Phase, RunAnalyzer, build_timeline, effective_end_times
+from playhead.analysis.findings.analyzer import RunAnalyzer
 from playhead.analysis.findings.fan_outs import was_abandoned
+from playhead.analysis.findings.timeline import Phase, build_timeline, effective_end_times
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
 from playhead.analysis.reading.steps import CompletedCall, StepReader
 from playhead.analysis.reading.tool_calls import describe_http_failure
@@ -23,9 +24,10 @@ from playhead.analysis.versions import PromptVersion
 from playhead.formats.recording import Recording
 from playhead.schemas.exchange import ABORT_FAULTS, Event, Exchange, Fault
 from playhead.schemas.readings import Reading, ResultFact, late_step_id, tool_step_id
-from playhead.schemas.runs import Finding, Run, Step, ToolUse, numbers_by_id
+from playhead.schemas.runs import Finding, Run
 from playhead.schemas.settings import Config
 from playhead.schemas.spans import read_spans
+from playhead.schemas.steps import Step, ToolUse, numbers_by_id
 from playhead.wire.mcp import parse_tool_outcome
 from playhead.wire.providers.registry import RESPONSES_API
 

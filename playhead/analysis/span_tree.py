@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from playhead.analysis.formatting import format_count, format_duration, shorten
 from playhead.analysis.outline import OutlineRow
-from playhead.schemas.runs import Run, Step, steps_by_id
+from playhead.schemas.runs import Run
 from playhead.schemas.spans import Span
+from playhead.schemas.steps import Step, steps_by_id
 
 
 class SpanRow(NamedTuple):

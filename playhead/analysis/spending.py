@@ -14,8 +14,8 @@ from playhead.analysis.reading.responses import read_response
 from playhead.schemas.exchange import Exchange, Fault, Request
 from playhead.schemas.messages import Api
 from playhead.schemas.readings import StepFinding
-from playhead.schemas.runs import Step, Usage
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Step, Usage
 from playhead.wire.billed_calls import detect_billed_call, parse_billed_response
 from playhead.wire.neutral import Finish, ModelResponse
 from playhead.wire.providers.registry import detect_api, is_embedding

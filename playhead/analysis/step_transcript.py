@@ -6,7 +6,8 @@ from playhead.analysis.outline import OutlineRow
 from playhead.analysis.transcript import Transcript, build_full_turn, build_transcript, required_exchanges
 from playhead.formats.recording import Recording
 from playhead.schemas.errors import NotFoundError
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 
 
 def find_step(run: Run, name: str) -> Step:

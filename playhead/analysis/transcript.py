@@ -43,8 +43,9 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Finding, Gate, RequestedCall, Run, Step
+from playhead.schemas.runs import Finding, Gate, Run
 from playhead.schemas.stats import VersionText
+from playhead.schemas.steps import RequestedCall, Step
 from playhead.wire import mcp
 from playhead.wire.neutral import Prompt
 from playhead.wire.requests import PromptReader

@@ -33,7 +33,8 @@ from playhead.recorder.telemetry.exporter import find_endpoint, find_protocol_pr
 from playhead.render.terminal import format_local_time
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config, is_http_url
+from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config
+from playhead.schemas.urls import is_http_url
 from playhead.session.dotenv import Dotenv, find_dotenv
 from playhead.session.environment import SDKS, url_in
 from playhead.store.connection import connect, open_server_without_database

@@ -28,8 +28,9 @@ from playhead.replay.recordings import (
 )
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
+from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.runs import RunSummary
-from playhead.schemas.settings import Config, Preset, RedactSettings, pattern_problem
+from playhead.schemas.settings import Config, Preset, RedactSettings
 from playhead.store.filters import RunFilter
 from playhead.store.read import get_run
 from playhead.store.runs import find_finished_runs, resolve_run

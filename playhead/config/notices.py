@@ -15,7 +15,8 @@ from playhead.schemas.alerts import AlertSettings, parse_window
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.projects import NAME_PATTERN
 from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG
-from playhead.schemas.settings import Config, HandoffSettings, is_http_url
+from playhead.schemas.settings import Config, HandoffSettings
+from playhead.schemas.urls import is_http_url
 from playhead.schemas.webhooks import WebhookSettings
 
 WebhookTemplate = str | dict[str, Any]

@@ -23,6 +23,7 @@ from msgspec import inspect
 
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import MAX_NAME_LENGTH
+from playhead.schemas.patterns import pattern_problem
 from playhead.schemas.projects import check_project_name
 from playhead.schemas.settings import (
     FINGERPRINT_LENGTH,
@@ -33,10 +34,9 @@ from playhead.schemas.settings import (
     When,
     as_tuple,
     has_required_tags,
-    is_http_url,
-    pattern_problem,
     upstream_name_problem,
 )
+from playhead.schemas.urls import is_http_url
 from playhead.wire.providers.registry import PROVIDERS, is_embedding
 
 _Keys = tuple[str | int, ...]

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from playhead.analysis import formatting
 from playhead.analysis.outline import ContextUsage
 from playhead.evals.experiments.report import ExperimentReport, VariantMetrics
-from playhead.schemas.runs import RunSummary, Step
+from playhead.schemas.runs import RunSummary
 from playhead.schemas.spans import Span
 from playhead.schemas.stats import MAX_SERIES, CallFigures, Group, Overview, Window
+from playhead.schemas.steps import Step
 
 # The size of a chart over time, and the edges of its plot area, in SVG units.
 WIDTH = 560

@@ -12,7 +12,7 @@ import jinja2
 from fastapi import Request, Response
 from msgspec.structs import replace
 
-from playhead.analysis import formatting
+from playhead.analysis import formatting, step_formatting
 from playhead.analysis.findings.scores import format_group_title
 from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.analysis.version_measures import ENDED_STATUSES, FAILED_STATUSES
@@ -188,7 +188,7 @@ _jinja.globals |= {
     "WHY_TAG": WHY_TAG,
     "url": build_url,
     "UNKNOWN": formatting.UNKNOWN,
-    "format_attempt": formatting.format_attempt,
+    "format_attempt": step_formatting.format_attempt,
     "format_cost": formatting.format_cost,
     "format_count": formatting.format_count,
     "format_duration": formatting.format_duration,
@@ -199,20 +199,20 @@ _jinja.globals |= {
     "format_run_duration": formatting.format_run_duration,
     "is_halt": is_halt,
     "is_stop": is_stop,
-    "step_label": formatting.step_label,
-    "format_request_line": formatting.format_request_line,
+    "step_label": step_formatting.step_label,
+    "format_request_line": step_formatting.format_request_line,
     "format_run_tokens": formatting.format_run_tokens,
-    "has_routing_details": formatting.has_routing_details,
-    "has_unusual_finish": formatting.has_unusual_finish,
+    "has_routing_details": step_formatting.has_routing_details,
+    "has_unusual_finish": step_formatting.has_unusual_finish,
     "is_only_a_score": is_only_a_score,
     "mark_changed_words": mark_changed_words,
-    "row_facts": formatting.row_facts,
+    "row_facts": step_formatting.row_facts,
     "run_facts": formatting.run_facts,
     "shorten": formatting.shorten,
-    "step_facts": formatting.step_facts,
-    "step_links": formatting.step_links,
-    "step_name": formatting.step_name,
-    "was_retried_or_delayed": formatting.was_retried_or_delayed,
+    "step_facts": step_formatting.step_facts,
+    "step_links": step_formatting.step_links,
+    "step_name": step_formatting.step_name,
+    "was_retried_or_delayed": step_formatting.was_retried_or_delayed,
     "why_it_cannot_stop": why_it_cannot_stop,
     "without_project": without_project,
     "word_diff": word_diff,

@@ -20,7 +20,8 @@ from playhead.journal.scrub import Scrubber
 from playhead.replay.options import ReplayOptions
 from playhead.replay.swap_targets import resolve_target, settings_with_default_keys
 from playhead.schemas.exchange import now
-from playhead.schemas.settings import Config, without_userinfo
+from playhead.schemas.settings import Config
+from playhead.schemas.urls import without_userinfo
 from playhead.wire.providers.registry import detect_api, is_conversational
 
 

@@ -22,7 +22,8 @@ from playhead.formats.recording import Recording, with_request_body
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Event, Exchange, find_run_id_problem
-from playhead.schemas.settings import MAX_BODY_MB, Price, Rules, pattern_problem
+from playhead.schemas.patterns import pattern_problem
+from playhead.schemas.settings import MAX_BODY_MB, Price, Rules
 
 # The ways in which common encoders lay out JSON, as arguments of `json.dumps`.
 _SPACINGS: dict[str, dict[str, Any]] = {

@@ -25,7 +25,7 @@ from msgspec import Struct, field
 
 from playhead.config.home import Home
 from playhead.formats.files import atomic_write
-from playhead.schemas.runs import Placement
+from playhead.schemas.steps import Placement
 
 _MIN_MEASURE_PAUSE_SECONDS = 0.1
 _PAUSE_PER_MEASURE_TIME = 20  # So that measuring a folder with many files takes at most 5% of a core.

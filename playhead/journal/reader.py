@@ -16,7 +16,7 @@ from playhead.journal import frames
 from playhead.journal.entries import Entry
 from playhead.journal.folder import Checkpoint, JournalFolder, WriterPosition
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import Placement
+from playhead.schemas.steps import Placement
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,8 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from playhead.journal.redaction_presets import FRAGMENT_FIELDS, PRESETS, Rule, get_prefilter
 from playhead.schemas.marks import REDACTED
-from playhead.schemas.settings import RedactSettings, compile_pattern
+from playhead.schemas.patterns import compile_pattern
+from playhead.schemas.settings import RedactSettings
 from playhead.wire import frames
 from playhead.wire.streams import is_stream
 

@@ -14,7 +14,8 @@ from cachetools import LRUCache
 
 from playhead.journal.environment import looks_random
 from playhead.schemas.keys import SECRET_PATTERN
-from playhead.schemas.settings import Preset, compile_pattern
+from playhead.schemas.patterns import compile_pattern
+from playhead.schemas.settings import Preset
 
 
 class Rule(NamedTuple):

@@ -29,7 +29,7 @@ from playhead.schemas.marks import PLACEHOLDER_KEY, REDACTED
 from playhead.schemas.projects import project_of, run_id_in, without_project
 from playhead.schemas.routing import Attempt, AttemptError
 from playhead.schemas.runs import JUDGED_RUN_TAG
-from playhead.schemas.settings import without_userinfo
+from playhead.schemas.urls import without_userinfo
 from playhead.wire import frames
 from playhead.wire.mcp import parse_rpc
 from playhead.wire.providers.registry import detect_api

@@ -31,8 +31,8 @@ from playhead.analysis.pricing import estimate_cost
 from playhead.policy.routes import Policy, RouteQuery
 from playhead.policy.translation import TranslationTrial, can_translate
 from playhead.schemas.routing import Candidate, Decision, Health, TargetHealth
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Model, Route, Upstream, as_tuple, unmet_tags
+from playhead.schemas.steps import Usage
 from playhead.wire.paths import is_vertex_raw_predict
 from playhead.wire.providers.registry import DEFAULT_API, is_embedding
 from playhead.wire.requests import Requirements

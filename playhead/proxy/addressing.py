@@ -20,7 +20,8 @@ from playhead.schemas.keys import Key
 from playhead.schemas.messages import Api
 from playhead.schemas.projects import DEFAULT_PROJECT, run_id_in
 from playhead.schemas.routing import Candidate
-from playhead.schemas.settings import Upstream, without_userinfo
+from playhead.schemas.settings import Upstream
+from playhead.schemas.urls import without_userinfo
 from playhead.wire.options import retarget_body
 from playhead.wire.providers.registry import get_provider
 

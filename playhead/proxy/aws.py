@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from playhead.schemas.exchange import Headers, Request
-from playhead.schemas.settings import is_http_url
+from playhead.schemas.urls import is_http_url
 from playhead.wire import sigv4
 
 SERVICE = "bedrock"

@@ -19,7 +19,8 @@ from playhead.proxy.webhooks import Webhook, WebhookQueue, escape_chat_markup
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import AwareDatetime
 from playhead.schemas.jsontext import replace_surrogates
-from playhead.schemas.settings import AttentionKind, HandoffSettings, is_http_url
+from playhead.schemas.settings import AttentionKind, HandoffSettings
+from playhead.schemas.urls import is_http_url
 from playhead.schemas.webhooks import NoticeFields
 
 _MAX_CAUSE_LENGTH = 1000

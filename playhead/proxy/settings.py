@@ -17,8 +17,8 @@ from playhead.journal.scrub import Scrubber
 from playhead.policy.routes import Policy
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.projects import project_of
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config, Limits, Rules, Upstream
+from playhead.schemas.steps import Usage
 from playhead.wire.providers.registry import DEFAULT_API
 
 _MAX_CALL_SECRETS = 200

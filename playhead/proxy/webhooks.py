@@ -24,7 +24,7 @@ from playhead.config.notices import SECRET_PREFIX, WebhookTemplate, fill_templat
 from playhead.journal.folder import try_lock
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import new_id, now
-from playhead.schemas.settings import is_http_url
+from playhead.schemas.urls import is_http_url
 from playhead.schemas.webhooks import Delivery, NoticeFields, WebhookSettings
 from playhead.wire.values import as_dict
 

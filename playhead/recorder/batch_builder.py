@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from playhead.analysis.linking.index import REMEMBERED_STEPS
-from playhead.analysis.linking.linker import MissingParent
+from playhead.analysis.linking.missing_parents import MissingParent
 from playhead.analysis.reading.requests import PendingRequest
 from playhead.analysis.reading.steps import CompletedCall, StepReader, step_version
 from playhead.formats.pieces import BodySplitter, SplitBody, split_body
@@ -42,9 +42,9 @@ from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Scored
 from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading, get_exchange_id
-from playhead.schemas.runs import Placement, Step
 from playhead.schemas.settings import Config
 from playhead.schemas.spending import SpendingRecord
+from playhead.schemas.steps import Placement, Step
 from playhead.store import read
 from playhead.store.database import ClickHouse
 from playhead.store.peers import PeerEvent

@@ -16,7 +16,7 @@ acknowledged when no deferred call is left.
 import time
 from typing import NamedTuple
 
-from playhead.analysis.linking.linker import MissingParent
+from playhead.analysis.linking.missing_parents import MissingParent
 from playhead.journal.entries import AttemptEntry, EndEntry, Entry, EventEntry, RequestEntry, ResponseEntry
 from playhead.journal.folder import WriterPosition
 from playhead.recorder.batch_builder import BatchBuilder

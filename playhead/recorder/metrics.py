@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from playhead.recorder.observers import StoredBatch
 from playhead.schemas.jsontext import replace_surrogates
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 
 _COMMON_LABELS = ("upstream", "model")
 _MAX_LABEL_PAIRS = 200  # a caller can invent any number of names, and each name becomes a permanent series

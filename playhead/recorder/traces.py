@@ -30,9 +30,10 @@ from playhead.recorder.peers import Position
 from playhead.recorder.proxied_calls import ProxiedCalls, TwinCandidates, digest_exchange, widen
 from playhead.schemas.exchange import HOOK, Event, Exchange
 from playhead.schemas.projects import project_of, run_id_in
-from playhead.schemas.runs import Placement, RunSummary
+from playhead.schemas.runs import RunSummary
 from playhead.schemas.settings import Config
 from playhead.schemas.spans import Span
+from playhead.schemas.steps import Placement
 from playhead.store import delete, read
 from playhead.store import spans as span_table
 from playhead.store.confinement import confine

@@ -23,7 +23,7 @@ from playhead.replay.run import JudgedReplay
 from playhead.replay.verdict import name_steps
 from playhead.schemas.projects import short_run_id
 from playhead.schemas.routing import RequestChange
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 
 MISSING_RESULT_HINT: Field = (
     "hint",

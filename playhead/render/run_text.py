@@ -9,13 +9,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from playhead.analysis import formatting
+from playhead.analysis import formatting, step_formatting
 from playhead.analysis.error_path import findings_off_the_path
 from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.analysis.transcript import Transcript, TranscriptLine, Turn
 from playhead.render.terminal import Field, format_fields, format_local_time, format_table
 from playhead.schemas.callers import OWNER
-from playhead.schemas.runs import Finding, Run, RunSummary, Score, Step
+from playhead.schemas.runs import Finding, Run, RunSummary, Score
+from playhead.schemas.steps import Step
 
 _LABEL_WIDTH = 6  # `playhead run` prints more lines under a summary, which align with it
 _MAX_ITEMS = 5  # of each kind of finding, of resolutions and of hints
@@ -200,11 +201,11 @@ def _format_turns(transcript: Transcript, max_length: int, is_unfolded: bool) ->
 
 
 def _format_step_heading(step: Step, numbers: Mapping[str, int]) -> str:
-    name = formatting.step_name(step)
+    name = step_formatting.step_name(step)
     if step.tool:
         name = f"tool {name}"
 
-    facts = [*formatting.step_links(step, numbers), *formatting.step_facts(step)]
+    facts = [*step_formatting.step_links(step, numbers), *step_formatting.step_facts(step)]
     if step.module and not (step.tool or step.rpc):
         facts.insert(0, step.module)
     if not facts:
@@ -223,7 +224,7 @@ def _turn_lines(turn: Turn) -> Iterator[TranscriptLine]:
 
     if step.error and not step.tool and not step.cancelled:
         yield TranscriptLine("error", step.error.message)
-    elif formatting.has_unusual_finish(step):
+    elif step_formatting.has_unusual_finish(step):
         yield TranscriptLine("ended", step.finish_reason or "")
 
     for gate in turn.gates:
@@ -235,15 +236,15 @@ def _turn_lines(turn: Turn) -> Iterator[TranscriptLine]:
 
 
 def _routing_lines(step: Step) -> Iterator[TranscriptLine]:
-    if step.route is None or not formatting.has_routing_details(step):
+    if step.route is None or not step_formatting.has_routing_details(step):
         return
     yield TranscriptLine("route", step.route.reason)
     for candidate in step.route.candidates:
         if not candidate.eligible:
             yield TranscriptLine("ruled out", candidate.reason, f"{candidate.target}:")
-    if formatting.was_retried_or_delayed(step):
+    if step_formatting.was_retried_or_delayed(step):
         for attempt in step.attempts:
-            yield TranscriptLine("attempt", formatting.format_attempt(attempt), attempt.target)
+            yield TranscriptLine("attempt", step_formatting.format_attempt(attempt), attempt.target)
     if step.attempts:
         for change in step.attempts[-1].changes:
             yield TranscriptLine(change.kind, change.what)

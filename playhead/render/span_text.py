@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from playhead.analysis.formatting import shorten, step_name
+from playhead.analysis.formatting import shorten
 from playhead.analysis.outline import outline
 from playhead.analysis.span_tree import SpanRow, outline_with_spans, span_facts
+from playhead.analysis.step_formatting import step_name
 from playhead.schemas.runs import Run
 
 _MAX_DEPTH = 8

@@ -6,7 +6,6 @@ from typing import Protocol, TypeVar
 from playhead.analysis import formatting
 from playhead.render.terminal import format_local_time, format_table
 from playhead.schemas import jsontext
-from playhead.schemas.runs import Usage
 from playhead.schemas.stats import (
     MAX_MALFORMED_RATE,
     CallFigures,
@@ -20,6 +19,7 @@ from playhead.schemas.stats import (
     TargetStats,
     ToolStats,
 )
+from playhead.schemas.steps import Usage
 
 _STATUSES = ("clean", "recovered", "degraded", "incomplete", "failed", "running")
 _CALL_COLUMNS = ("ERRORS", "CANCELLED", "MEDIAN", "P95", "TOKENS", "COST", "RUNS PASSED")

@@ -21,6 +21,7 @@ from playhead.replay.options import ReplayOptions, Simulated, allowed_hosts
 from playhead.replay.recordings import find_task, read_run_as_paid
 from playhead.replay.worker import WorkerRequest, WorkerResult, replay_in_worker
 from playhead.schemas import runs
+from playhead.schemas import steps as step_schemas
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.outcome import Outcome
 from playhead.schemas.settings import Config, Rules, as_tuple
@@ -283,7 +284,7 @@ def _total_tokens(run: runs.Run) -> int | None:
     return run.usage.input_tokens + run.usage.output_tokens
 
 
-def _to_step(step: runs.Step) -> Step:
+def _to_step(step: step_schemas.Step) -> Step:
     return Step(
         n=step.n,
         kind=step.kind,
@@ -300,13 +301,13 @@ def _to_step(step: runs.Step) -> Step:
     )
 
 
-def _to_tool_call(step: runs.Step) -> ToolCall | None:
+def _to_tool_call(step: step_schemas.Step) -> ToolCall | None:
     if not step.tool:
         return None
     return ToolCall(step.tool.name, step.tool.arguments, step.tool.result, _error_message(step))
 
 
-def _error_message(step: runs.Step) -> str | None:
+def _error_message(step: step_schemas.Step) -> str | None:
     return step.error.message if step.error else None
 
 

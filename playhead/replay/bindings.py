@@ -27,15 +27,9 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import TRIAL_VARIABLES, Started
 from playhead.schemas.exchange import HOOK, STDIO
 from playhead.schemas.marks import PLACEHOLDER_KEY
-from playhead.schemas.runs import Step
-from playhead.schemas.settings import (
-    BUILT_IN_UPSTREAMS,
-    Config,
-    HandoffSettings,
-    Upstream,
-    is_http_url,
-    upstream_name_problem,
-)
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, HandoffSettings, Upstream, upstream_name_problem
+from playhead.schemas.steps import Step
+from playhead.schemas.urls import is_http_url
 from playhead.session.dotenv import CommandEnvironment, Dotenv
 from playhead.session.environment import (
     KEY_VARIABLE,

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from playhead.analysis.formatting import format_call, shorten
-from playhead.analysis.reading.steps import ANSWER_TOOLS
+from playhead.analysis.reading.link_records import ANSWER_TOOLS
 from playhead.formats.recording import Recording
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.replay.matching.ignores import Ignores, blank_ignored
@@ -19,8 +19,8 @@ from playhead.replay.report import Basis, ChangedCall, Divergence, RunFigures
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
 from playhead.schemas.marks import REDACTED
-from playhead.schemas.runs import RequestedCall, Step
 from playhead.schemas.settings import Rules
+from playhead.schemas.steps import RequestedCall, Step
 from playhead.wire import mcp
 from playhead.wire.late_results import find_request_handle
 from playhead.wire.paths import carries_a_prompt

@@ -34,8 +34,9 @@ from playhead.replay.report import ChangedCall, RunFigures
 from playhead.replay.unchecked import skips_failure
 from playhead.schemas.events import EventData
 from playhead.schemas.jsontext import canonical, dumps, loads_or_none
-from playhead.schemas.runs import Finding, Run, Status, Step
+from playhead.schemas.runs import Finding, Run, Status
 from playhead.schemas.settings import Rules
+from playhead.schemas.steps import Step
 from playhead.wire.neutral import Prompt
 from playhead.wire.requests import PromptReader
 from playhead.wire.values import limit_depth

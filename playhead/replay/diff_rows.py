@@ -6,13 +6,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from playhead.analysis.formatting import brief_facts, format_error, step_label
+from playhead.analysis.formatting import format_error
+from playhead.analysis.step_formatting import brief_facts, step_label
 from playhead.analysis.transcript import MIN_LINE_CHARS, TranscriptLine, argument_lines, clip_lines, outcome_lines
 from playhead.analysis.word_diff import DiffSpan, word_diff
 from playhead.replay.comparator import step_number
 from playhead.replay.diff import Diff, DifferenceKind, RunDifference, StepPair
 from playhead.replay.report import Origin, ReplayReport
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 
 RowState = Literal["equal", "different", "alone", "waiting"]
 

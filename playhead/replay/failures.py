@@ -6,7 +6,8 @@ from playhead.analysis.formatting import format_error
 from playhead.replay.comparator import last_turn
 from playhead.replay.report import CauseStatus
 from playhead.replay.result import CommandReplayResult, ForkFacts
-from playhead.schemas.runs import Finding, Run, Step
+from playhead.schemas.runs import Finding, Run
+from playhead.schemas.steps import Step
 from playhead.wire.errors import is_retryable
 
 _ACCOUNT_ERRORS = (401, 402, 403, 404)  # these are about the key or the model's name, and not about the request

@@ -33,8 +33,9 @@ from playhead.replay.swap_targets import default_key_variables, key_variable, re
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import EventData
 from playhead.schemas.messages import TextPart
-from playhead.schemas.runs import RequestedCall, Run, Step, steps_by_id
+from playhead.schemas.runs import Run
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Config, Rules
+from playhead.schemas.steps import RequestedCall, Step, steps_by_id
 from playhead.wire.neutral import Prompt, RequestChanges
 from playhead.wire.providers.registry import get_provider
 from playhead.wire.requests import PromptReader

@@ -18,7 +18,8 @@ from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks import Mocks
 from playhead.replay.simulation.results import AnsweredRequest
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import Config, as_tuple, is_http_url
+from playhead.schemas.settings import Config, as_tuple
+from playhead.schemas.urls import is_http_url
 
 RECORDED = "recorded"
 """The value of `--model` that sends each call to the model that answered it in the recording."""

@@ -22,8 +22,9 @@ from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import EventData, Started
 from playhead.schemas.exchange import get_header
 from playhead.schemas.messages import Tool
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config, Preset, RedactSettings, Rules
+from playhead.schemas.steps import Step
 from playhead.wire.providers.registry import detect_api, is_conversational
 from playhead.wire.requests import PromptReader
 

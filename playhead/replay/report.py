@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from playhead.replay.matching.misses import Miss
 from playhead.schemas.outcome import Outcome
 from playhead.schemas.routing import RequestChange
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 
 Verdict = Literal["same", "different", "inconclusive"]
 Basis = Literal["requests", "tool_calls", "text"]

@@ -14,7 +14,8 @@ from playhead.replay.report import PlayedStep, SandboxReport, Simulation
 from playhead.replay.usage import TapeUsage
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.routing import RequestChange
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 
 
 @dataclass(frozen=True, kw_only=True)

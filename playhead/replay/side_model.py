@@ -34,9 +34,11 @@ from playhead.schemas.events import Started
 from playhead.schemas.exchange import Exchange, Fault, Labels, Request, new_id, now
 from playhead.schemas.messages import Api, Message, RefusalPart
 from playhead.schemas.projects import project_of
-from playhead.schemas.runs import JUDGED_RUN_TAG, Usage
-from playhead.schemas.settings import Config, Model, without_userinfo
+from playhead.schemas.runs import JUDGED_RUN_TAG
+from playhead.schemas.settings import Config, Model
 from playhead.schemas.spending import CHARGE_TO_VARIABLE
+from playhead.schemas.steps import Usage
+from playhead.schemas.urls import without_userinfo
 from playhead.session.session import RunSession
 from playhead.wire.errors import ErrorCode, classify_error, is_retryable
 from playhead.wire.neutral import Finish, JsonFormat, ModelRequest, ModelResponse, RequestChanges

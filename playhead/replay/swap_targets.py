@@ -16,7 +16,8 @@ from playhead.replay.options import RECORDED
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api
-from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config, without_userinfo
+from playhead.schemas.settings import BEDROCK_IN_ANY_REGION, BUILT_IN_UPSTREAMS, Config
+from playhead.schemas.urls import without_userinfo
 from playhead.session.environment import SDKS
 from playhead.wire.providers.registry import get_provider
 from playhead.wire.sigv4 import bedrock_region

@@ -25,8 +25,8 @@ from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import get_header
-from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import Rules
+from playhead.schemas.steps import Step, ToolUse
 from playhead.wire import mcp
 
 # The shell and edit tools of Claude Code, Codex, Gemini CLI, OpenCode, Cline, Cursor and OpenHands, and the providers'.

@@ -12,8 +12,8 @@ from playhead.replay.unrecorded_tools import call_has_side_effects
 from playhead.schemas.events import Exited
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.marks import REDACTED
-from playhead.schemas.runs import Step
 from playhead.schemas.settings import Rules
+from playhead.schemas.steps import Step
 from playhead.wire.providers.registry import detect_api
 
 _STARTED_TOGETHER = timedelta(seconds=0.2)

@@ -4,8 +4,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from playhead.schemas.runs import Usage
 from playhead.schemas.stats import CallFigures
+from playhead.schemas.steps import Usage
 
 
 class ListedCall(Struct, frozen=True, kw_only=True):

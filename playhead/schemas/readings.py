@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from playhead.schemas.runs import FindingClass, Step
+from playhead.schemas.runs import FindingClass
+from playhead.schemas.steps import Step
 
 DEFAULT_LOOP_COUNT = 3
 

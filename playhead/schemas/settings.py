@@ -2,60 +2,20 @@
 
 The settings reference is generated from the docstrings here, so write them for users. Experiments hash the `repr` of
 `Limits` and `Price`, so those two must keep their class names and the names and order of their fields.
-
-Users' patterns run on RE2, which takes linear time. One can arrive with a tape, and must not stall the recorder.
 """
 
-import functools
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar, get_args
-from urllib.parse import urlsplit
+from typing import Annotated, Literal, TypeVar, get_args
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
 from playhead.schemas.alerts import AlertSettings
 from playhead.schemas.budgets import BudgetSettings
-from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.messages import Api
 from playhead.schemas.sign_on import SignOnSettings
 from playhead.schemas.webhooks import WebhookSettings
-
-
-@functools.lru_cache(256)
-def compile_pattern(pattern: str) -> Any:
-    """Compile a pattern for searching UTF-8 bytes. Raises `ValueError` if RE2 rejects it."""
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(replace_surrogates(pattern).encode(), options)
-    except re2.error as error:
-        reason = error.args[0]
-        if isinstance(reason, bytes):
-            reason = reason.decode("utf-8", "replace")
-        raise ValueError(reason) from None
-
-
-def pattern_matches(pattern: str, text: str) -> bool:
-    """Whether the pattern occurs anywhere in the text."""
-    return compile_pattern(pattern).search(replace_surrogates(text).encode()) is not None
-
-
-def pattern_problem(pattern: str | None) -> str | None:
-    """Say what is wrong with a pattern, in words that follow its name. An empty pattern counts as not set."""
-    if not pattern:
-        return None
-    try:
-        compile_pattern(pattern)
-    except ValueError as error:
-        return f"is not a regular expression of RE2, which has no look-around or back-references: {error}"
-    if pattern_matches(pattern, "") and pattern_matches(pattern, "x"):
-        return "matches every result, even an empty one"
-    return None
-
 
 FINGERPRINT_LENGTH = 16
 MAX_BODY_MB = 1024
@@ -513,19 +473,3 @@ def upstream_name_problem(name: str) -> str | None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
         return "a name may have only letters, digits, '.', '_' and '-'"
     return None
-
-
-def without_userinfo(url: str) -> str:
-    """Remove the `user:password@` part of a URL."""
-    if "@" not in url:
-        return url
-    return re.sub(r"^(\w+://)[^/]*@", r"\1", url)
-
-
-def is_http_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        _ = parts.port  # Raises if the port is not a valid number.
-    except ValueError:
-        return False
-    return parts.scheme in ("http", "https") and bool(parts.hostname) and not re.search(r"\s", url)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import is_http_url
+from playhead.schemas.urls import is_http_url
 from playhead.wire.values import Json, as_dict, as_str
 
 # The programs that may stand before the agent's name, as in `npx @openai/codex`.

@@ -30,7 +30,8 @@ from playhead.proxy.admission import LocalServer
 from playhead.proxy.asgi import json_headers
 from playhead.proxy.transports.base import BufferedResponse, PreparedCall, ResponseStream, Transport, WrappingTransport
 from playhead.schemas.exchange import Request
-from playhead.schemas.settings import BUILT_IN_UPSTREAMS, is_http_url
+from playhead.schemas.settings import BUILT_IN_UPSTREAMS
+from playhead.schemas.urls import is_http_url
 from playhead.session.coding_agents import find_configured_urls
 from playhead.session.environment import SDKS, Redirection, find_dotenv_urls, url_in
 from playhead.wire.providers.registry import detect_api, get_provider

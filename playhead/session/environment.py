@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.settings import BEDROCK, BUILT_IN_UPSTREAMS, Config, is_http_url
+from playhead.schemas.settings import BEDROCK, BUILT_IN_UPSTREAMS, Config
+from playhead.schemas.urls import is_http_url
 from playhead.wire.providers.registry import complete_url, offers_makers_apis
 
 _TOKEN_PLACEHOLDER = "no-token-in-a-replay"

@@ -13,7 +13,7 @@ from playhead.schemas.calls import CallList, ListedCall
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Checked
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 from playhead.store import filters, id_filters
 from playhead.store.call_filters import MODEL_OUTCOMES, SORT_KEYS, SOURCES, TOOL_OUTCOMES, CallFilter, listed_calls
 from playhead.store.database import Database, Row, as_hex, from_microseconds

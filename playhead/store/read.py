@@ -20,8 +20,9 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.events import PolicyText, PolicyUse
 from playhead.schemas.exchange import Event, Exchange, now
 from playhead.schemas.readings import Reading, StepFacts, get_exchange_id
-from playhead.schemas.runs import Run, RunSummary, Step, steps_by_id
+from playhead.schemas.runs import Run, RunSummary
 from playhead.schemas.stats import VersionText
+from playhead.schemas.steps import Step, steps_by_id
 from playhead.store import id_filters
 from playhead.store.confinement import id_is_in
 from playhead.store.database import Database, Row, StoreError, from_microseconds

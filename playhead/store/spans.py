@@ -9,8 +9,8 @@ from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.projects import run_id_in
 from playhead.schemas.readings import Reading, StepFacts
-from playhead.schemas.runs import Step
 from playhead.schemas.spans import Span
+from playhead.schemas.steps import Step
 from playhead.store import id_filters
 from playhead.store.database import Database, from_microseconds, sql_literal, to_microseconds
 from playhead.store.filters import START, Conditions

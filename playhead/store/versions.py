@@ -20,8 +20,8 @@ from playhead.schemas.events import Handshake, Started
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import Step
 from playhead.schemas.stats import VersionText
+from playhead.schemas.steps import Step
 from playhead.schemas.versions import Version, VersionDetail, VersionList
 from playhead.store import filters
 from playhead.store.confinement import confine

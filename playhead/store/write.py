@@ -21,9 +21,10 @@ from playhead.schemas.exchange import Event, Exchange
 from playhead.schemas.messages import Message, Part, TextPart, ToolCallPart
 from playhead.schemas.readings import Reading
 from playhead.schemas.routing import Attempt, StepRoute
-from playhead.schemas.runs import RunSummary, Step
+from playhead.schemas.runs import RunSummary
 from playhead.schemas.spending import SpendingRecord
 from playhead.schemas.stats import VersionText
+from playhead.schemas.steps import Step
 from playhead.store.database import ClickHouse, Row, to_microseconds
 from playhead.store.search import extract_event_texts, extract_texts, fold, index_piece, split_terms
 from playhead.store.spending import write_records

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from playhead.schemas.exchange import Fault
 from playhead.schemas.messages import Message, RefusalPart, Tool
 from playhead.schemas.routing import RequestChange
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.values import Json, sum_known
 
 _DEFAULT_TERMS = ("standard", "default", "auto", "unspecified", "global", "not_available")

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Message, TextPart, Tool, ToolCallPart, ToolResultPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import ModelResponse, RequestChanges
 from playhead.wire.providers.base import Provider
 from playhead.wire.providers.registry import PROVIDERS, detect_api, get_translation

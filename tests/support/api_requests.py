@@ -3,7 +3,7 @@
 import json
 
 from playhead.schemas.messages import Message, TextPart, ThinkingPart, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import ModelRequest, ModelResponse, RequestChanges
 from playhead.wire.providers.registry import get_translation
 from playhead.wire.translation.translator import Translator

@@ -9,8 +9,8 @@ from playhead.analysis.runs import read_run
 from playhead.journal.scrub import Scrubber
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import MediaPart, Message, TextPart, ThinkingPart, ToolCallPart
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.providers.registry import detect_api, get_translation
 from playhead.wire.responses import parse_response

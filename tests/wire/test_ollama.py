@@ -11,8 +11,8 @@ from playhead.journal.redaction import Redactor
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import MediaPart, Message, TextPart, ThinkingPart, ToolCallPart
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config, Price, RedactSettings
+from playhead.schemas.steps import Usage
 from playhead.session.environment import Redirection, find_dotenv_urls
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.options import retarget_body

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from playhead.formats.pieces import split_body
 from playhead.schemas.exchange import Fault, Request
 from playhead.schemas.messages import RefusalPart, TextPart, ThinkingPart, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.providers.registry import PROVIDERS
 from playhead.wire.requests import PromptReader
 from playhead.wire.responses import first_token_offset, parse_response

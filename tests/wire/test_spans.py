@@ -2,7 +2,8 @@
 
 import pytest
 
-from playhead.schemas.runs import UNCHECKED_TAG, RequestedCall, Usage
+from playhead.schemas.runs import UNCHECKED_TAG
+from playhead.schemas.steps import RequestedCall, Usage
 from support.builders import steps_of
 from support.otlp import DONE, TASK, USER, chat, receive, span
 

@@ -9,23 +9,22 @@ active run. A run's page builds a new analyzer from the same stored facts, so th
 result.
 """
 
-import enum
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from playhead.analysis.findings.call_errors import CallErrors, RetryChain
 from playhead.analysis.findings.fan_outs import FanOuts, StepChain, was_abandoned
-from playhead.analysis.findings.log import INSTANT, FindingLog, Key, KeyKind
+from playhead.analysis.findings.log import FindingLog, Key, KeyKind
 from playhead.analysis.findings.loops import DialogueLoops, LoopHistory
 from playhead.analysis.findings.pending_calls import CrashFindings, PendingCalls, TrackedCall
 from playhead.analysis.findings.scores import RunScores, failed_score_finding
 from playhead.analysis.findings.spans import FailedSpans
 from playhead.analysis.findings.summary import LIMIT_KEY, SCORING_EVENTS, AttentionTracker, Gates, RunMetadata, is_stop
+from playhead.analysis.findings.timeline import Phase, build_timeline
 from playhead.analysis.findings.tool_calls import ToolCalls
 from playhead.analysis.linking.index import TOOL_CALL_WINDOW
 from playhead.analysis.pairing import ToolAttempt, ToolCallMatcher
@@ -33,8 +32,9 @@ from playhead.analysis.reading.tool_errors import find_crash_line
 from playhead.schemas.events import Checked, Exited, HandedOff, Resolved, Stopped
 from playhead.schemas.exchange import HALT_FAULTS, Event
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, Reading, StepFacts, get_exchange_id, tool_step_id
-from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Step, Stop
+from playhead.schemas.runs import Finding, Gate, RunSummary, Score, Status, Stop
 from playhead.schemas.spans import Span
+from playhead.schemas.steps import Step
 
 _CRASH_WINDOW = timedelta(seconds=3)  # a call abandoned this soon before a crash is blamed on the crash
 _TIMEOUT = re.compile(r"(?i)time[d -]{0,2}out")
@@ -463,46 +463,3 @@ def _starts_new_task(facts: StepFacts, parent: _StepState) -> bool:
     """Whether the model gave its answer as a tool call, and the user then sent a new message, not a reminder."""
     has_answered = any(call.may_be_answer or not call.expects_result for call in parent.calls)
     return has_answered and facts.spoken_to and facts.heard != parent.last_message
-
-
-class Phase(enum.IntEnum):
-    """The kind of a timeline entry. Entries with the same time are sorted by these values."""
-
-    STEP_END = 0
-    EVENT = 1
-    STEP_START = 2
-
-
-class TimelineEntry(NamedTuple):
-    """The start of a step, the end of a step, or an event."""
-
-    time: datetime
-    phase: Phase
-    id: str
-    item: Reading | Event
-
-
-def build_timeline(readings: Iterable[Reading], events: Iterable[Event]) -> list[TimelineEntry]:
-    """List the events, and the starts and ends of the steps, in the order in which they happened."""
-    readings = list(readings)
-    ends = effective_end_times([reading.step for reading in readings])
-    timeline = [TimelineEntry(event.time, Phase.EVENT, event.id, event) for event in events]
-    for reading in readings:
-        step = reading.step
-        timeline.append(TimelineEntry(step.started_at, Phase.STEP_START, step.id, reading))
-        if not step.in_flight:
-            timeline.append(TimelineEntry(ends[step.id], Phase.STEP_END, step.id, reading))
-    return sorted(timeline, key=lambda entry: (entry.time, entry.phase, entry.id))
-
-
-def effective_end_times(steps: Sequence[Step]) -> dict[str, datetime]:
-    """Return when each step ended, but no later than the start of a step that follows from it.
-
-    A stream may close after its client has moved on, which would otherwise put an effect before its cause.
-    """
-    ends = {step.id: step.ended_at for step in steps}
-    for step in steps:
-        for earlier in (step.parent, step.retry_of, get_exchange_id(step.spawned_by or "")):
-            if earlier and earlier in ends:
-                ends[earlier] = min(ends[earlier], step.started_at)
-    return {step.id: max(ends[step.id], step.started_at + INSTANT) for step in steps}

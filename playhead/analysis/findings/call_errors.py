@@ -23,7 +23,8 @@ from playhead.analysis.formatting import format_error
 from playhead.schemas.exchange import Fault
 from playhead.schemas.readings import Reading, StepFinding
 from playhead.schemas.routing import AttemptError
-from playhead.schemas.runs import Finding, Step
+from playhead.schemas.runs import Finding
+from playhead.schemas.steps import Step
 from playhead.wire.errors import ErrorCode, classify_error, is_context_too_long, is_retryable
 
 _FINDING_KINDS = {  # by the kind of fault; every other fault is a `provider_error`

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from playhead.schemas.readings import get_exchange_id
-from playhead.schemas.runs import Branch, BranchEnd, FanOut, Step
+from playhead.schemas.runs import Branch, BranchEnd, FanOut
+from playhead.schemas.steps import Step
 from playhead.wire.providers.registry import is_embedding
 
 _CANCEL_DELAY = timedelta(seconds=1)  # how soon an agent cancels the other branches once one has finished

@@ -21,7 +21,8 @@ from playhead.analysis.digests import finding_signature, short_hash
 from playhead.analysis.findings.log import FindingLog, Key, KeyKind
 from playhead.analysis.formatting import format_list, shorten
 from playhead.schemas.readings import StepFacts
-from playhead.schemas.runs import Finding, Step
+from playhead.schemas.runs import Finding
+from playhead.schemas.steps import Step
 
 _MIN_WINDOW = 16
 _MIN_DRAFT_CHARS = 60  # shorter responses, such as a router's decisions, repeat in any healthy run

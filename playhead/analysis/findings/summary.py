@@ -14,25 +14,17 @@ from msgspec.structs import asdict, replace
 from playhead.analysis.digests import finding_signature, mask_ids, normalize_error
 from playhead.analysis.findings.log import BYTES_PER_STEP, FindingLog, Key, KeyKind
 from playhead.analysis.findings.titles import TitleTracker
-from playhead.analysis.formatting import format_error, format_request_line, shorten, step_name
+from playhead.analysis.formatting import format_error, shorten
 from playhead.analysis.reading.tool_errors import summarize_error
+from playhead.analysis.step_formatting import format_request_line, step_name
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.events import Exited, Explained, HandedOff, Resolved, Scored, ScoreRemoved, Started, Stopped
 from playhead.schemas.exchange import Event, Fault
 from playhead.schemas.projects import project_of
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import (
-    Attention,
-    Finding,
-    Gate,
-    KnownTotals,
-    Resolution,
-    RunSummary,
-    Step,
-    Stop,
-    Usage,
-)
+from playhead.schemas.runs import Attention, Finding, Gate, KnownTotals, Resolution, RunSummary, Stop
 from playhead.schemas.spans import Span
+from playhead.schemas.steps import Step, Usage
 from playhead.wire.providers.registry import is_embedding
 
 LIMIT_KEY: Key = (KeyKind.LIMIT,)

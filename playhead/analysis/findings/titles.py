@@ -6,7 +6,7 @@ from datetime import datetime
 from playhead.analysis.user_text import is_small_talk
 from playhead.schemas import jsontext
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 from playhead.wire.providers.registry import is_embedding
 
 _Rank = tuple[bool, bool, bool, datetime]

@@ -42,7 +42,8 @@ from playhead.analysis.shell.commands import find_followed_job, find_searches, i
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResultPart
 from playhead.schemas.readings import CommandFact, Reading, ResultFact, StepFinding, late_step_id, tool_step_id
-from playhead.schemas.runs import Finding, Step, ToolUse
+from playhead.schemas.runs import Finding
+from playhead.schemas.steps import Step, ToolUse
 
 
 class ToolCounts(Struct):

@@ -16,7 +16,7 @@ from msgspec import Struct
 from playhead.analysis.digests import hash_bytes
 from playhead.schemas.projects import DEFAULT_PROJECT, project_of
 from playhead.schemas.readings import get_exchange_id
-from playhead.schemas.runs import Placement, Usage
+from playhead.schemas.steps import Placement, Usage
 
 REMEMBERED_STEPS = 50_000
 TOOL_CALL_WINDOW = timedelta(minutes=10)  # how long a tool call with no result is taken to be still running

@@ -31,7 +31,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from playhead.analysis.digests import hash_bytes, hash_strings
 from playhead.analysis.identity import identify
@@ -49,11 +49,11 @@ from playhead.analysis.linking.index import (
 )
 from playhead.analysis.linking.tool_traffic import find_requested_call, mcp_server_run_id
 from playhead.analysis.versions import PromptVersion
-from playhead.schemas.exchange import Exchange, get_header
+from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import remove_whitespace
 from playhead.schemas.projects import run_id_in
 from playhead.schemas.readings import WireFacts, tool_step_id
-from playhead.schemas.runs import Placement
+from playhead.schemas.steps import Placement
 from playhead.wire.late_results import Handle
 from playhead.wire.neutral import Prompt
 
@@ -76,10 +76,10 @@ class ParsedRequest(NamedTuple):
 
 def place_request(index: LinkIndex, request: ParsedRequest, run: str | None) -> Placement:
     """Choose a request's run and parent. `run` is given when it is already known, as on a tape."""
-    run = run or _run_from_headers(index, request.exchange)
+    run = run or run_from_headers(index, request.exchange)
     return (
         _earlier_placement(index, request.exchange, run)
-        or _ParentSearch(index, request, run).find_placement()
+        or ParentSearch(index, request, run).find_placement()
         or _unlinked_placement(request.exchange, run)
     )
 
@@ -97,7 +97,7 @@ def place_tool_traffic(
 
     No parent is chosen here, because an agent may start a tool before the response that asks for it has ended.
     """
-    run = run or _run_from_headers(index, exchange)
+    run = run or run_from_headers(index, exchange)
     if earlier := _earlier_placement(index, exchange, run):
         return earlier
     if handle:  # it asks for the result of an earlier call
@@ -105,7 +105,7 @@ def place_tool_traffic(
         if records:
             return Placement(records[-1].placement.run, linked_by="state")
     if wire and not run:
-        tool_step = _find_requested_call(index, exchange, wire)
+        tool_step = find_tool_step(index, exchange, wire)
         if tool_step:
             return Placement(index.note_traffic(tool_step), linked_by="call")
     if is_mcp and not run:
@@ -115,12 +115,12 @@ def place_tool_traffic(
     return None
 
 
-def _find_requested_call(index: LinkIndex, exchange: Exchange, wire: WireFacts) -> str | None:
+def find_tool_step(index: LinkIndex, exchange: Exchange, wire: WireFacts) -> str | None:
     caller = identify_caller(exchange, Prompt())
     return find_requested_call(index, wire, caller, exchange.labels.project, exchange.started_at)
 
 
-def _run_from_headers(index: LinkIndex, exchange: Exchange) -> str | None:
+def run_from_headers(index: LinkIndex, exchange: Exchange) -> str | None:
     headers = exchange.request.headers
     labels = exchange.labels
     if labels.run:
@@ -194,7 +194,7 @@ class _SubAgentCaller(NamedTuple):
     run: str
 
 
-class _ParentSearch:
+class ParentSearch:
     """Applies the rules in this module's docstring to one request."""
 
     def __init__(self, index: LinkIndex, request: ParsedRequest, run: str | None) -> None:
@@ -448,60 +448,3 @@ def _retry_placement(failed: LinkRecord) -> Placement:
 
 def _run_of(match: _Match | None) -> str | None:
     return match.record.placement.run if match else None
-
-
-class MissingParent(NamedTuple):
-    """Why a request may follow a step that another recorder has not stored yet.
-
-    `turn` means that the request follows an unknown step. `doubt` means that the parent that was found may be wrong.
-    `origin` means that the request looks new, but an unknown tool call may have started it.
-    """
-
-    kind: Literal["turn", "doubt", "origin"]
-    parent_input: bytes | None = None  # the `last_input` of the request that it follows; None if it could be any
-    last_input: bytes | None = None  # its own `HistoryDigest.last_input`
-
-
-def find_missing_parent(index: LinkIndex, request: ParsedRequest) -> MissingParent | None:
-    """Tell whether a step that is still on its way to a shared store could change a model call's placement."""
-    exchange, prompt, digest, _ = request
-    search = _ParentSearch(index, request, _run_from_headers(index, exchange))
-    placement = search.find_placement()
-    if index.get(exchange.id) or (placement and placement.retry_of):
-        return None
-    if (
-        get_header(exchange.request.headers, "x-stainless-retry-count") or "0"
-    ) != "0":  # the SDK says that it is a retry
-        return MissingParent("turn", digest.last_input, digest.last_input)
-
-    turns = digest.completed_turns
-    parent_input = None
-    if turns and not digest.state_keys and not search.found_appended_text:
-        parent_input = turns[0].last_input
-    missing = MissingParent("turn", parent_input, digest.last_input)
-    if search.skipped_latest_turn:
-        return missing
-    if placement and (parent := index.get(placement.parent)):
-        is_weak_link = placement.linked_by in ("reply", "handoff") or search.found_appended_text
-        return missing._replace(kind="doubt") if _is_in_doubt(index, request, parent, is_weak_link) else None
-    if prompt.continues or turns:
-        return missing
-    if placement or not prompt.messages:
-        return None
-    return missing._replace(kind="origin")
-
-
-def _is_in_doubt(index: LinkIndex, request: ParsedRequest, parent: LinkRecord, is_weak_link: bool) -> bool:
-    id_keys: set[bytes] = set()
-    if request.digest.turns:
-        id_keys = clues.find_id_keys(turn_messages(request.prompt, request.digest.turns[0]))
-    if id_keys and parent.unique_keys:  # ids settle it either way
-        return id_keys.isdisjoint(parent.unique_keys)
-    return is_weak_link or bool(request.digest.conversation) or index.is_followed(parent, request.exchange.started_at)
-
-
-def find_missing_call(index: LinkIndex, exchange: Exchange, wire: WireFacts | None) -> MissingParent | None:
-    """Tell whether a step that is still on its way to a shared store could have asked for this tool traffic."""
-    if not wire or _run_from_headers(index, exchange) or _find_requested_call(index, exchange, wire):
-        return None
-    return MissingParent("origin")

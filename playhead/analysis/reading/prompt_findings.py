@@ -22,8 +22,8 @@ from playhead.schemas.messages import (
     searchable_text,
 )
 from playhead.schemas.readings import StepFinding
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import FindingSettings
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import Prompt
 from playhead.wire.providers.registry import get_provider
 

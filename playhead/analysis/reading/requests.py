@@ -18,11 +18,12 @@ from playhead.analysis.coding_agents import (
     list_flagging_tools,
 )
 from playhead.analysis.digests import mask_counters, short_hash
-from playhead.analysis.linking import clues, linker
+from playhead.analysis.linking import clues, linker, missing_parents
 from playhead.analysis.linking.clues import NewContent
 from playhead.analysis.linking.history import HistoryDigest, HistoryHasher, turn_key
 from playhead.analysis.linking.index import LastMessage, LinkIndex, LinkRecord
-from playhead.analysis.linking.linker import MissingParent, ParsedRequest
+from playhead.analysis.linking.linker import ParsedRequest
+from playhead.analysis.linking.missing_parents import MissingParent
 from playhead.analysis.reading.prompt_findings import check_dropped_history, measure_text_bytes
 from playhead.analysis.reading.tool_calls import PendingWireCall, may_have_unlisted_tools, read_wire_request
 from playhead.analysis.reading.tool_results import (
@@ -41,8 +42,8 @@ from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api, Message, remove_whitespace, searchable_text
 from playhead.schemas.readings import DEFAULT_LOOP_COUNT, StepFacts, StepFinding
-from playhead.schemas.runs import Placement
 from playhead.schemas.settings import Rules
+from playhead.schemas.steps import Placement
 from playhead.wire.billed_calls import is_compaction
 from playhead.wire.neutral import Prompt
 from playhead.wire.providers.registry import RESPONSES_API, detect_api
@@ -143,13 +144,13 @@ class RequestReader:
         with ignore_analysis_errors(exchange.id):
             api = _detect_api(exchange, body)
             if not api:
-                return linker.find_missing_call(
+                return missing_parents.find_missing_call(
                     self._index, exchange, _read_wire_call(exchange, body, self._rules).wire
                 )
             prompt = self._prompt_reader.read(api, exchange.request, body)
             digest = self._hasher.digest(exchange.request, prompt, body)
             parsed = ParsedRequest(exchange, prompt, digest, self._versions.get(prompt))
-            return linker.find_missing_parent(self._index, parsed)
+            return missing_parents.find_missing_parent(self._index, parsed)
         return None
 
     def load_prompt(self, run: str, step: str) -> Prompt | None:

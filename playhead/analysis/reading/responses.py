@@ -8,7 +8,7 @@ from playhead.schemas.jsontext import loads_or_none
 from playhead.schemas.messages import Api, Message, RefusalPart
 from playhead.schemas.readings import StepFinding
 from playhead.schemas.routing import Attempt, AttemptError, Decision, StepRoute
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 from playhead.wire.errors import parse_error_response
 from playhead.wire.neutral import FINISH_BY_REASON, Finish, ModelResponse
 from playhead.wire.providers.registry import detect_api, is_conversational

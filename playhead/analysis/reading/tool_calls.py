@@ -34,8 +34,8 @@ from playhead.schemas.exchange import ABORT_FAULTS, HALT_FAULTS, PROXY_FAULTS, S
 from playhead.schemas.jsontext import canonical
 from playhead.schemas.messages import OtherPart, Tool, ToolCallPart, ToolResultPart
 from playhead.schemas.readings import Reading, ResultFact, StepFinding, WireFacts
-from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import BUILT_IN_UPSTREAMS, Rules
+from playhead.schemas.steps import Step, ToolUse
 from playhead.wire import mcp
 from playhead.wire.billed_calls import BilledCall, detect_billed_call, is_compaction
 from playhead.wire.late_results import Handle, find_request_handle

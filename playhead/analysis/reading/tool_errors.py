@@ -20,9 +20,9 @@ from playhead.analysis.shell.commands import is_shell_tool
 from playhead.analysis.shell.results import ShellResult, parse_shell_results
 from playhead.schemas import jsontext
 from playhead.schemas.messages import ToolResultPart
+from playhead.schemas.patterns import pattern_matches
 from playhead.schemas.readings import CommandFact, ResultFact
 from playhead.schemas.runs import FindingClass
-from playhead.schemas.settings import pattern_matches
 from playhead.wire.values import as_dict, optional_str
 
 _MAX_LINE_CHARS = 500

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from playhead.analysis.digests import finding_signature
-from playhead.schemas.runs import Finding, Run, Step
+from playhead.schemas.runs import Finding, Run
+from playhead.schemas.steps import Step
 from playhead.schemas.why import Explanation
 
 SIMULATION_REMARK = "rests on simulation"

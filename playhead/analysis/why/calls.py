@@ -7,8 +7,9 @@ from playhead.analysis.digests import mask_ids
 from playhead.analysis.linking.tool_traffic import normalize_name
 from playhead.analysis.why.effects import ToolClues
 from playhead.schemas.readings import Reading
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
 from playhead.schemas.stats import VersionText
+from playhead.schemas.steps import Step
 from playhead.wire.mcp import AnnotatedTool
 
 

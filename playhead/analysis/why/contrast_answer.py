@@ -16,7 +16,8 @@ from playhead.analysis.why.differences import (
     MissingCall,
     WrongArgument,
 )
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.schemas.why import Evidence, Explanation
 
 _MAX_SUSPECTS = 5

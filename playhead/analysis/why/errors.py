@@ -11,7 +11,8 @@ from playhead.analysis.findings.summary import is_halt, is_stop
 from playhead.analysis.shell.commands import find_commands, find_followed_job, is_check
 from playhead.analysis.shell.results import parse_shell_results
 from playhead.schemas import jsontext
-from playhead.schemas.runs import Finding, Run, Step, steps_by_id
+from playhead.schemas.runs import Finding, Run
+from playhead.schemas.steps import Step, steps_by_id
 
 _LASTING_KINDS = ("gate_failed", "repeated_side_effect")  # going on does not undo these
 

@@ -31,7 +31,8 @@ from playhead.analysis.why.contrast import Contrast, Kinship, contrast_runs
 from playhead.analysis.why.errors import find_deciding_error, list_open_errors, was_cut_short
 from playhead.schemas.events import Explained
 from playhead.schemas.exchange import Event
-from playhead.schemas.runs import Finding, Run, RunSummary, Score, Step, steps_by_id
+from playhead.schemas.runs import Finding, Run, RunSummary, Score
+from playhead.schemas.steps import Step, steps_by_id
 from playhead.schemas.why import Basis, Evidence, Explanation
 
 _MAX_SUSPECTS = 8

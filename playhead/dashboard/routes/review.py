@@ -24,7 +24,8 @@ from playhead.recorder import interventions
 from playhead.schemas.callers import Permission
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import MAX_NOTE_LENGTH, Scored, ScoreRemoved
-from playhead.schemas.runs import Run, RunSummary, Score, Step
+from playhead.schemas.runs import Run, RunSummary, Score
+from playhead.schemas.steps import Step
 from playhead.store.filters import RunFilter
 from playhead.store.read import get_recording, get_run
 from playhead.store.review import EvaluatorAgreement, Queue, find_run_to_review, measure_agreement

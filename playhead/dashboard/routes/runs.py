@@ -28,7 +28,8 @@ from playhead.replay.recordings import apply_redaction
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.evaluations import Evaluated
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import Run, RunSummary, Score, Step
+from playhead.schemas.runs import Run, RunSummary, Score
+from playhead.schemas.steps import Step
 from playhead.store.database import Database
 from playhead.store.filters import RunFilter
 from playhead.store.read import get_calls, get_events, get_run

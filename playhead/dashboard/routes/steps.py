@@ -19,8 +19,8 @@ from playhead.replay.swap_targets import default_key_variables
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, get_header
 from playhead.schemas.readings import get_exchange_id
-from playhead.schemas.runs import Step
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Step
 from playhead.store.database import Database
 from playhead.store.read import get_recording, get_step, get_stored_step
 from playhead.wire.providers.registry import detect_api, get_provider, protocol_headers

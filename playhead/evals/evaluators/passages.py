@@ -18,7 +18,8 @@ from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.events import Exited
 from playhead.schemas.messages import Message, TextPart, Tool
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.wire.requests import PromptReader
 from playhead.wire.values import to_text
 

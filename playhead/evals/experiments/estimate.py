@@ -15,7 +15,8 @@ from playhead.evals.experiments.file import placeholder_columns
 from playhead.evals.experiments.metrics import compute_metrics, round_float
 from playhead.evals.experiments.progress import ExperimentProgress, TrialAverage, read_last_averages
 from playhead.evals.experiments.runner import ExperimentOptions
-from playhead.schemas.runs import RunSummary, Usage
+from playhead.schemas.runs import RunSummary
+from playhead.schemas.steps import Usage
 
 ASSUMED_NOISE = 0.2
 """The share of pairs that `likely_effect` assumes to disagree by chance."""

@@ -40,7 +40,7 @@ from playhead.replay.transport import ReplayTransport
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.session.process import check_command
 from playhead.wire.providers.registry import DEFAULT_API
 

@@ -27,7 +27,7 @@ from playhead.journal.writer import JournalWriter
 from playhead.proxy.transports.stack import TransportStack
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.session.reaper import Reaper
 from playhead.session.session import SharedListener
 

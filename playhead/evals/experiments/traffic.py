@@ -21,7 +21,8 @@ from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import ABORT_FAULTS, HALT_FAULTS, Exchange
 from playhead.schemas.messages import Api
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.wire.errors import is_context_too_long
 from playhead.wire.providers.registry import is_conversational
 from playhead.wire.requests import PromptReader

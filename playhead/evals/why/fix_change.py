@@ -14,8 +14,9 @@ from playhead.replay.options import RECORDED, ReplayOptions
 from playhead.replay.swap import Rewriter
 from playhead.replay.swap_targets import resolve_target
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import Run, steps_by_id
+from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import steps_by_id
 from playhead.schemas.why import Explanation
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.requests import PromptReader

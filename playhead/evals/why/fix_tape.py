@@ -38,8 +38,9 @@ from playhead.replay.swap_targets import resolve_target
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request
-from playhead.schemas.runs import Run, Step, steps_by_id
+from playhead.schemas.runs import Run
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Step, steps_by_id
 from playhead.wire.options import retarget_body
 from playhead.wire.providers.registry import get_provider, get_translation, is_conversational
 from playhead.wire.translation.cache import HistoryCache

@@ -28,8 +28,8 @@ from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.events import Exited, Handshake, Started
 from playhead.schemas.exchange import Event, Exchange, Response, new_id
-from playhead.schemas.runs import Step, ToolUse
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Step, ToolUse
 from playhead.wire.providers.registry import is_conversational
 from playhead.wire.values import as_dict
 

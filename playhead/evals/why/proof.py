@@ -22,7 +22,8 @@ from playhead.replay.engine.turns import read_turns
 from playhead.replay.options import ReplayContext, ReplayOptions
 from playhead.replay.recordings import check_playable
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.schemas.why import Explanation
 
 DEFAULT_MAX_REPLAYS = 300

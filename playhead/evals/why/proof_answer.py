@@ -11,7 +11,8 @@ from playhead.analysis.formatting import format_call, format_count, format_list,
 from playhead.evals.why.results import ReplayTally, ScoredReplay
 from playhead.evals.why.search import SearchEnding, StepSearch
 from playhead.replay.options import ReplayOptions
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.schemas.why import Evidence, Explanation
 
 CHAIN_WARNING = (

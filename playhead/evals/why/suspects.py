@@ -33,7 +33,8 @@ from playhead.replay.side_model import SideAnswer, SideModel
 from playhead.replay.side_replies import find_json_text
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 from playhead.schemas.why import Evidence, Explanation
 from playhead.wire.neutral import JsonFormat
 from playhead.wire.providers.registry import DEFAULT_API, is_conversational

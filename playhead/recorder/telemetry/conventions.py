@@ -21,7 +21,8 @@ from playhead.schemas.messages import (
     ToolResultPart,
 )
 from playhead.schemas.routing import Attempt, AttemptError
-from playhead.schemas.runs import RunSummary, Step, ToolUse
+from playhead.schemas.runs import RunSummary
+from playhead.schemas.steps import Step, ToolUse
 from playhead.wire.mcp import SESSION_HEADER, Rpc
 from playhead.wire.neutral import Prompt
 from playhead.wire.providers.registry import get_provider

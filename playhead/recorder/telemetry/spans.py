@@ -57,7 +57,8 @@ from playhead.schemas.exchange import HOOK, Exchange, Fault, now
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.schemas.readings import Reading, late_step_id, tool_step_id
 from playhead.schemas.routing import AttemptError
-from playhead.schemas.runs import Finding, RunSummary, Step, steps_by_id
+from playhead.schemas.runs import Finding, RunSummary
+from playhead.schemas.steps import Step, steps_by_id
 from playhead.store.database import Database, to_microseconds
 from playhead.store.read import get_readings, get_traceparents
 from playhead.store.runs import get_summaries

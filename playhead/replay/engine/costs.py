@@ -20,8 +20,8 @@ from playhead.replay.options import ReplayOptions
 from playhead.replay.swap_targets import SwapTarget
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange, Request, now
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import Finish, ModelResponse, RequestChanges
 from playhead.wire.options import OUTPUT_LIMIT_FIELDS, find_output_limit
 from playhead.wire.requests import PromptReader, read_requirements

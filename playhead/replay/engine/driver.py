@@ -31,7 +31,7 @@ from playhead.replay.report import PlayedStep
 from playhead.replay.simulation.prompts import UserMove
 from playhead.replay.simulation.results import ToolRequest
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart, ToolResultPart
-from playhead.schemas.runs import RequestedCall
+from playhead.schemas.steps import RequestedCall
 from playhead.wire.translation.edits import split_system_items
 from playhead.wire.values import Json, to_text
 

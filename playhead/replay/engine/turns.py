@@ -24,7 +24,8 @@ from playhead.replay.options import ReplayOptions
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api, Message, Part, ToolResultPart, remove_whitespace
-from playhead.schemas.runs import RequestedCall, Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import RequestedCall, Step
 from playhead.wire.neutral import RequestChanges
 from playhead.wire.providers.registry import get_translation, is_conversational
 from playhead.wire.translation.base import Translation

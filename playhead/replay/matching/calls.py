@@ -25,7 +25,7 @@ from playhead.schemas import jsontext
 from playhead.schemas.events import Exited, Handshake
 from playhead.schemas.exchange import HOOK, STDIO, Exchange, Request, get_header
 from playhead.schemas.messages import Api
-from playhead.schemas.runs import Step, ToolUse, steps_by_id
+from playhead.schemas.steps import Step, ToolUse, steps_by_id
 from playhead.wire import mcp
 from playhead.wire.requests import PromptReader
 from playhead.wire.values import as_dict

@@ -7,7 +7,7 @@ from playhead.formats.recording import Recording, with_request_body
 from playhead.replay.matching.json_paths import JsonPath
 from playhead.replay.matching.normal_form import normal_form
 from playhead.schemas.jsontext import loads_or_none
-from playhead.schemas.runs import Step
+from playhead.schemas.steps import Step
 
 
 def find_unmatched_paths(paths: Sequence[str], recordings: Iterable[Recording], steps: Iterable[Step]) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from playhead.formats.recording import Recording
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
-from playhead.schemas.runs import Run, Step
+from playhead.schemas.runs import Run
+from playhead.schemas.steps import Step
 
 
 class ToolRequest(NamedTuple):

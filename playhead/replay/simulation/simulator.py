@@ -42,8 +42,9 @@ from playhead.replay.swap_targets import recorded_target, resolve_target
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.messages import Api, Tool
-from playhead.schemas.runs import JUDGE_TAG, JUDGED_RUN_TAG, Run, Step
+from playhead.schemas.runs import JUDGE_TAG, JUDGED_RUN_TAG, Run
 from playhead.schemas.settings import Config
+from playhead.schemas.steps import Step
 from playhead.session.session import RunSession
 from playhead.wire import mcp
 from playhead.wire.providers.registry import DEFAULT_API

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from playhead.schemas.exchange import Fault, Request, get_header
 from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.deltas import CallDelta, Delta, DeltaReader, Prose
 from playhead.wire.errors import join_error_codes, parse_error
 from playhead.wire.neutral import Billing, ExtraUsage, ModelResponse, build_terms, build_units, merge_usage, sum_usages

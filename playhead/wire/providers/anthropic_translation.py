@@ -18,7 +18,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.translation.base import SAMPLING_PARAMETERS, TOOL_CHOICES, Translation
 from playhead.wire.translation.history import (

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Fault, Request
 from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
-from playhead.schemas.runs import Usage
 from playhead.schemas.settings import BEDROCK
+from playhead.schemas.steps import Usage
 from playhead.wire import frames, paths
 from playhead.wire.deltas import CallDelta, Delta, DeltaReader, EventSplitter
 from playhead.wire.errors import parse_error

@@ -23,7 +23,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire import frames
 from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.providers.anthropic_translation import AnthropicTranslation, to_anthropic_schema

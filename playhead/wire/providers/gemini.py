@@ -21,7 +21,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.deltas import Delta, DeltaReader, Prose
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import Billing, ModelResponse, build_terms, build_units, merge_usage

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Fault, Request
 from playhead.schemas.messages import MediaPart, Message, Part, Role, TextPart, ThinkingPart, Tool, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire import options
 from playhead.wire.deltas import CallDelta, Delta, DeltaReader
 from playhead.wire.errors import parse_error

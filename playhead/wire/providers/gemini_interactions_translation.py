@@ -20,7 +20,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.options import interaction_json_format, interaction_tool_choice
 from playhead.wire.translation.base import TOOL_CHOICES, Translation

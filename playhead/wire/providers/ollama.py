@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import MediaPart, Message, Part, TextPart, ThinkingPart, Tool, ToolCallPart
-from playhead.schemas.runs import Usage
-from playhead.schemas.settings import OLLAMA_PORT, is_http_url
+from playhead.schemas.settings import OLLAMA_PORT
+from playhead.schemas.steps import Usage
+from playhead.schemas.urls import is_http_url
 from playhead.wire import options, streams
 from playhead.wire.deltas import Delta, DeltaReader, EventSplitter
 from playhead.wire.errors import parse_error

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from playhead.schemas.exchange import Headers
 from playhead.schemas.messages import MediaPart, Message, Part, RefusalPart, TextPart, ThinkingPart, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.providers.openai_common import parse_json_format, take_tool_options
 from playhead.wire.translation.base import Translation, hash_name

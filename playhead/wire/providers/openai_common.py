@@ -18,7 +18,7 @@ from playhead.schemas.messages import (
     Tool,
     ToolKind,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import Billing, JsonFormat, ModelRequest, build_terms, build_units
 from playhead.wire.translation.base import TOOL_CHOICES
 from playhead.wire.values import (

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from playhead.schemas.messages import Message, TextPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import ModelResponse
 from playhead.wire.providers.base import ItemParser, Provider

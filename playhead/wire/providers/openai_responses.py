@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from playhead.schemas import jsontext
 from playhead.schemas.exchange import Request
 from playhead.schemas.messages import Message, OtherPart, Part, RefusalPart, TextPart, ThinkingPart, Tool, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.deltas import CallDelta, Delta, DeltaReader, Prose
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import Billing, ExtraUsage, ModelResponse, Prompt, build_units, sum_usages

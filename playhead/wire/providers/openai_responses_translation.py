@@ -19,7 +19,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import JsonFormat, ModelRequest, OutgoingResponse, RequestChanges
 from playhead.wire.options import find_output_limit
 from playhead.wire.providers.openai_common import parse_json_format, parse_tool, take_tool_options

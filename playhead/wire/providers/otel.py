@@ -24,7 +24,7 @@ from playhead.schemas.messages import (
     ToolCallPart,
     ToolResultPart,
 )
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.errors import parse_error
 from playhead.wire.neutral import ModelRequest, ModelResponse, OutgoingResponse, RequestChanges
 from playhead.wire.providers.base import ItemParser, Provider

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from playhead.analysis.formatting import step_label
 from playhead.analysis.outline import Rounds
 from playhead.analysis.reading.tool_errors import CalledTool, read_outcome
+from playhead.analysis.step_formatting import step_label
 from playhead.analysis.why.errors import find_deciding_error
 from playhead.schemas.messages import ToolResultPart
 from support.stories import Story, tool

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from playhead.schemas.messages import Message, TextPart, ThinkingPart, Tool, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import ModelRequest, ModelResponse, OutgoingResponse, RequestChanges
 from playhead.wire.providers.registry import PROVIDERS, get_translation
 from playhead.wire.responses import parse_response

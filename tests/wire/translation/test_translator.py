@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from playhead.schemas.messages import MediaPart, Message, TextPart, ToolCallPart
-from playhead.schemas.runs import Usage
+from playhead.schemas.steps import Usage
 from playhead.wire.neutral import Finish, ModelRequest, ModelResponse, RequestChanges
 from playhead.wire.providers.registry import get_translation
 from playhead.wire.responses import parse_response
