@@ -245,6 +245,7 @@ def test_a_saved_replay_is_a_test_that_the_real_agent_passes(site, api):
         zipfile.ZipFile(io.BytesIO(site.get(f"/api/runs/{id}/test.zip").body)).extractall(site.workspace.folder)
         output = site.workspace.cli("test", f"{id}.toml", exits=exits).stdout
     assert re.search(r"result differs\s+- .*9C.*\s+\+ .*24C", output), output
+    assert "ignore" not in output  # no remedy may hide a changed result
 
 
 def test_a_changed_answer_in_the_middle_of_a_chat_is_shown(site):

@@ -94,11 +94,12 @@ def differences_in_meaning(api: Api, recorded: Request, received: Request, ignor
     Messages count by their text, calls, results and attachments, and not by their ids or their form in JSON.
     """
     received_prompt = _read_prompt(api, received)
-    recorded_meaning = _meaning(recorded, _read_prompt(api, recorded), ignores)
-    received_meaning = _meaning(received, received_prompt, ignores)
+    recorded_conversation = _read_conversation(_read_prompt(api, recorded))
     if received_prompt.continues or received_prompt.conversation:
         # The agent leaves the earlier history with the provider, while the engine always sends all of it.
-        recorded_meaning["history"] = _after_last_model_turn(recorded_meaning["history"])
+        recorded_conversation["history"] = _after_last_model_turn(recorded_conversation["history"])
+    recorded_meaning = _meaning(recorded, recorded_conversation, ignores)
+    received_meaning = _meaning(received, _read_conversation(received_prompt), ignores)
     return list(differences(recorded_meaning, received_meaning))
 
 
@@ -106,8 +107,8 @@ def _read_prompt(api: Api, request: Request) -> Prompt:
     return PromptReader(is_bounded=False).read(api, request, split_body(request.body))
 
 
-def _meaning(request: Request, prompt: Prompt, ignores: Ignores) -> Json:
-    """Return the request's content, with a neutral `system` and `history` in place of the API's own fields."""
+def _read_conversation(prompt: Prompt) -> Json:
+    """Return a prompt's `system` and `history` in a form that is the same for every API."""
     system_texts = []
     history: list[Json] = []
     for message in prompt.messages:
@@ -115,10 +116,14 @@ def _meaning(request: Request, prompt: Prompt, ignores: Ignores) -> Json:
             system_texts.append(message.text)
         else:
             history += _history_items(message)
+    return {"system": "\n\n".join(system_texts), "history": history}
 
+
+def _meaning(request: Request, conversation: Json, ignores: Ignores) -> Json:
+    """Return the request's content, with its neutral conversation in place of the API's own fields."""
     content = as_dict(normal_form(request, ignores).content)
     other_fields = {key: value for key, value in content.items() if key not in _HISTORY_FIELDS}
-    neutral_fields: Json = blank_ignored({"system": "\n\n".join(system_texts), "history": history}, ignores)
+    neutral_fields: Json = blank_ignored(conversation, ignores)
     return other_fields | neutral_fields
 
 
