@@ -46,8 +46,8 @@ _MAX_PATHS = 12
 _ESSENTIAL_FIELD = re.compile(
     r"""(?:^|\.)(?:model|messages|input|contents?|parts|text|prompt|system\w*|instructions|output|role|body)
         (?:\[\d+\])*\Z
-    | ^(?:history|tools|tool_choice|temperature|top_[pk]|max_\w*tokens|stream\w*|stop\w*|reasoning\w*|thinking|response_format
-        |output_config|generationConfig|inferenceConfig|options)\b""",
+    | ^(?:history|tools|tool_choice|temperature|top_[pk]|max_\w*tokens|stream\w*|stop\w*|reasoning\w*|thinking
+        |response_format|output_config|generationConfig|inferenceConfig|options)\b""",
     re.VERBOSE,
 )
 _SMALL_COUNT = re.compile(r"\d\d?")
