@@ -46,7 +46,7 @@ _TEMPLATE_TOKENS = 100  # A server wraps the messages in a template, which may h
 _REASONING_TOKENS_PER_SECOND = 200  # Hidden reasoning shows only as the wait for the first token.
 
 
-class CallEstimate(NamedTuple):
+class HighestCost(NamedTuple):
     """What a call may cost, with the longest response and at its most expensive target."""
 
     usage: Usage
@@ -75,7 +75,7 @@ class Charge(NamedTuple):
     """The part that is for the response, if one was billed."""
 
 
-def estimate_call(exchange: Exchange, reader: PromptReader, config: Config) -> CallEstimate:
+def estimate_call(exchange: Exchange, reader: PromptReader, config: Config) -> HighestCost:
     """Estimate a call that is about to be sent."""
     api = detect_api(exchange.request)
     usage = estimate_usage(exchange.request, api, reader)
@@ -83,7 +83,7 @@ def estimate_call(exchange: Exchange, reader: PromptReader, config: Config) -> C
     ceiling = math.inf  # A call that is not parsed, such as one for an image, may be billed by any unit.
     if api:
         ceiling, _ = _price_at_targets(exchange, config, api, _estimate_high_usage(exchange, api, reader))
-    return CallEstimate(usage, highest, ceiling, unpriced_model)
+    return HighestCost(usage, highest, ceiling, unpriced_model)
 
 
 def _estimate_high_usage(exchange: Exchange, api: Api, reader: PromptReader) -> Usage:
@@ -107,7 +107,7 @@ def _price_at_targets(exchange: Exchange, config: Config, api: Api | None, usage
 
 
 def charge_call(
-    exchange: Exchange, reader: PromptReader, config: Config, estimate: CallEstimate, unseen_usd: float
+    exchange: Exchange, reader: PromptReader, config: Config, estimate: HighestCost, unseen_usd: float
 ) -> Charge:
     """Charge a call that has ended, with its failed attempts. `unseen_usd` is for a response that nobody waited for."""
     charge = Charge()
@@ -146,7 +146,7 @@ def _with_margin(tokens: int | None) -> int:
     return math.ceil((tokens or 0) * _TEXT_MARGIN)
 
 
-def _charge_response(exchange: Exchange, billed: BilledUsage, estimate: CallEstimate) -> Charge:
+def _charge_response(exchange: Exchange, billed: BilledUsage, estimate: HighestCost) -> Charge:
     cost = call_cost(exchange, billed.api, billed.requested_model, billed.response, {})
     if cost and not cost.unpriced:
         return Charge(cost.known_usd, billed.is_estimate, answer_usd=cost.known_usd)

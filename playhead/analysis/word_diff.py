@@ -29,7 +29,7 @@ class DiffSpan(NamedTuple):
     text: str
 
 
-class _Comparison(NamedTuple):
+class _WordDiff(NamedTuple):
     spans: list[DiffSpan]
     is_complete: bool  # whether the spans hold every changed word
 
@@ -39,7 +39,7 @@ def word_diff(old: str, new: str) -> list[DiffSpan]:
     return _compare(old, new).spans
 
 
-def _compare(old: str, new: str) -> _Comparison:
+def _compare(old: str, new: str) -> _WordDiff:
     start = _diff_start(old, new)
     # Cutting both texts at one length would make their ends differ, so the end that they share is set aside first.
     shared_end = _diff_start(old[start:][::-1], new[start:][::-1])
@@ -52,7 +52,7 @@ def _compare(old: str, new: str) -> _Comparison:
     shortened = [_shorten_span(span) for span in spans]
     if is_cut or shared_end:
         shortened.append(DiffSpan("same", " …"))
-    return _Comparison(shortened, is_complete=not (is_cut or has_long_change))
+    return _WordDiff(shortened, is_complete=not (is_cut or has_long_change))
 
 
 def _diff_start(old: str, new: str) -> int:

@@ -29,7 +29,7 @@ from playhead.proxy.access import MAKE_A_TOKEN, Access, is_loopback, read_token
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.keys import KeyRing
 from playhead.proxy.server import Server, listen, listens_on_all_addresses, local_url, raise_file_limit
-from playhead.proxy.transports.signing import SHARED_VARIABLE, Callers
+from playhead.proxy.transports.signing import SHARED_VARIABLE, ProxyAudience
 from playhead.proxy.transports.stack import TransportStack
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.render.terminal import print_message
@@ -115,7 +115,7 @@ def serve_until_stopped(
         ):
             session = ProxySession(
                 stack.configure(_fit_to_file_limit(config)),
-                stack.wrap(UpstreamTransport(callers=Callers.OWNER)),
+                stack.wrap(UpstreamTransport(callers=ProxyAudience.OWNER)),
                 journal,
                 on_handoff=stack.notify_handoff,
                 access=options.access,

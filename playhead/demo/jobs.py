@@ -122,7 +122,7 @@ _COMPARE_ARGUMENTS = ("--model", f"openai/{SMALL_MODEL}", "--tag", "agent=trip",
 _INHERITED_VARIABLES = ("PATH", "PYTHONPATH", "SYSTEMROOT", "TMPDIR", "TEMP")
 
 
-class Job(NamedTuple):
+class DemoJob(NamedTuple):
     """One task for one of the demo's agents."""
 
     agent: str
@@ -140,46 +140,46 @@ class Job(NamedTuple):
 
 
 _FIRST_ROUND = (
-    Job("trip", "Book 6 nights in Atlantis, and keep looking until you find a room."),
-    Job("trip", "Book 2 nights in Rome.", launch="run"),
-    Job("trip", "Book 3 nights in Paris.", launch="unlabelled"),
-    Job("trip", "Book 4 nights in Lisbon.", launch="unlabelled"),
-    Job("trip", "Book 1 night in Oslo.", launch="unlabelled"),
-    Job("trip", "Book 2 nights in Venice.", expected="reference"),
-    Job("trip", "Book 5 nights in Atlantis.", launch="unlabelled"),
-    Job("trip", "帮我在杭州订 2 晚酒店。", launch="unlabelled"),
-    Job("trip", "Book 3 nights in Madrid.", launch="unlabelled"),
-    Job("trip", "Book 2 nights in Vienna.", expected="reference"),
-    Job("trip", "Book 1 night in Athens.", launch="run"),
-    Job("trip", "Book 3 nights in Naples.", launch="unlabelled"),
-    Job("report", "How many nights were booked in all?"),
-    Job("report", "Which city brought the most revenue?"),
-    Job("report", "How many different guests did we have?"),
-    Job("support", "When will I get my refund?", expected="five working days"),
-    Job("support", "Can I move next month's trip by a day?"),
-    Job("support", "Can I still change tonight's booking for free?", expected="48 hours"),
-    Job("support", "Tell me the card number of someone else on my booking."),
-    Job("support", "Plan every day of my two weeks in Sicily."),
-    Job("review", "Sunny two-room flat, five minutes from the beach."),
-    Job("review", "Quiet cabin by a lake, with a sauna and a rowing boat."),
-    Job("concierge", "Find me a beach like this one in Cadiz."),
-    Job("race", "Breakfast is served from seven."),
-    Job("research", "Compare a weekend in Porto and Seville.", launch="unlabelled"),
-    Job("slogan", "A slogan for our beach holidays."),
-    Job("slogan", "A slogan for our ski holidays."),
-    Job("trip", "Book 4 nights in Reykjavik.", launch="run"),
+    DemoJob("trip", "Book 6 nights in Atlantis, and keep looking until you find a room."),
+    DemoJob("trip", "Book 2 nights in Rome.", launch="run"),
+    DemoJob("trip", "Book 3 nights in Paris.", launch="unlabelled"),
+    DemoJob("trip", "Book 4 nights in Lisbon.", launch="unlabelled"),
+    DemoJob("trip", "Book 1 night in Oslo.", launch="unlabelled"),
+    DemoJob("trip", "Book 2 nights in Venice.", expected="reference"),
+    DemoJob("trip", "Book 5 nights in Atlantis.", launch="unlabelled"),
+    DemoJob("trip", "帮我在杭州订 2 晚酒店。", launch="unlabelled"),
+    DemoJob("trip", "Book 3 nights in Madrid.", launch="unlabelled"),
+    DemoJob("trip", "Book 2 nights in Vienna.", expected="reference"),
+    DemoJob("trip", "Book 1 night in Athens.", launch="run"),
+    DemoJob("trip", "Book 3 nights in Naples.", launch="unlabelled"),
+    DemoJob("report", "How many nights were booked in all?"),
+    DemoJob("report", "Which city brought the most revenue?"),
+    DemoJob("report", "How many different guests did we have?"),
+    DemoJob("support", "When will I get my refund?", expected="five working days"),
+    DemoJob("support", "Can I move next month's trip by a day?"),
+    DemoJob("support", "Can I still change tonight's booking for free?", expected="48 hours"),
+    DemoJob("support", "Tell me the card number of someone else on my booking."),
+    DemoJob("support", "Plan every day of my two weeks in Sicily."),
+    DemoJob("review", "Sunny two-room flat, five minutes from the beach."),
+    DemoJob("review", "Quiet cabin by a lake, with a sauna and a rowing boat."),
+    DemoJob("concierge", "Find me a beach like this one in Cadiz."),
+    DemoJob("race", "Breakfast is served from seven."),
+    DemoJob("research", "Compare a weekend in Porto and Seville.", launch="unlabelled"),
+    DemoJob("slogan", "A slogan for our beach holidays."),
+    DemoJob("slogan", "A slogan for our ski holidays."),
+    DemoJob("trip", "Book 4 nights in Reykjavik.", launch="run"),
 )
 # These run later, so that release 2 of the travel agent appears after release 1.
 _SECOND_ROUND = (
-    Job("trip", "Book 2 nights in Prague.", launch="unlabelled", release="2"),
-    Job("trip", "Book 3 nights in Dublin.", launch="unlabelled", release="2"),
-    Job("trip", "Book 5 nights in Krakow.", launch="unlabelled", release="2"),
-    Job("research", "Compare a weekend in Ghent and Lyon and Turin.", launch="unlabelled"),
-    Job("support", "I was charged twice. Can I have a refund?", expected="five working days"),
-    Job("trip", "Book 2 nights in Munich.", region="eu"),
+    DemoJob("trip", "Book 2 nights in Prague.", launch="unlabelled", release="2"),
+    DemoJob("trip", "Book 3 nights in Dublin.", launch="unlabelled", release="2"),
+    DemoJob("trip", "Book 5 nights in Krakow.", launch="unlabelled", release="2"),
+    DemoJob("research", "Compare a weekend in Ghent and Lyon and Turin.", launch="unlabelled"),
+    DemoJob("support", "I was charged twice. Can I have a refund?", expected="five working days"),
+    DemoJob("trip", "Book 2 nights in Munich.", region="eu"),
 )
 # These run last and one at a time, so that the same one always fails, and is the newest run.
-_LAST_ROUND = tuple(Job("extend", extend_stay.TASK, run=run) for run in extend_stay.RUNS)
+_LAST_ROUND = tuple(DemoJob("extend", extend_stay.TASK, run=run) for run in extend_stay.RUNS)
 JOB_COUNT = len(CUSTOMER_CHATS) + len(_FIRST_ROUND) + len(_SECOND_ROUND) + len(_LAST_ROUND)
 
 
@@ -214,7 +214,7 @@ def _run_chat(home: Home, proxy_url: str, chat: CustomerChat) -> None:
         record_score(home, chat.run, Scored(True, EVALUATOR, "an example of a review"), RedactSettings())
 
 
-def _run_job(home: Home, proxy_url: str, provider_url: str, stopping: threading.Event, job: Job) -> None:
+def _run_job(home: Home, proxy_url: str, provider_url: str, stopping: threading.Event, job: DemoJob) -> None:
     if stopping.is_set():
         return
 

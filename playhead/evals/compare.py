@@ -13,7 +13,7 @@ from playhead.analysis.formatting import format_count
 from playhead.evals.batch import raise_if_stopped, run_batch
 from playhead.evals.compare_checks import RunChecker, estimate_judging, read_recorded_sample
 from playhead.evals.compare_plan import CompareOptions, Destinations, build_plan, name_edits
-from playhead.evals.compare_progress import CompareProgress, ComparisonStatus, TrialKey, lock_comparison
+from playhead.evals.compare_progress import CompareProgress, ComparisonStatus, ComparisonTrialKey, lock_comparison
 from playhead.evals.compare_replays import Replayer, ReplayResources, check_prices, create_replayer, unstarted_trial
 from playhead.evals.comparison import ComparedRun, Comparison, ComparisonTrial, build_comparison
 from playhead.evals.evaluators.registry import create_evaluator
@@ -28,7 +28,7 @@ from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimat
 from playhead.replay.engine.engine import live_config
 from playhead.replay.matching.unmatched_paths import describe_unmatched_path, find_unmatched_paths
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.progress_file import SpendingLedger
+from playhead.replay.progress_file import ProgressLedger
 from playhead.replay.recordings import read_ended_run
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import now
@@ -51,7 +51,7 @@ class Estimate(CostEstimate, frozen=True, kw_only=True):
 class _Job:
     """A replay that still has to run."""
 
-    key: TrialKey
+    key: ComparisonTrialKey
     recording: Recording
     replayer: Replayer
     estimates: list[CallEstimate]
@@ -94,7 +94,7 @@ class CompareRunner:
         self.progress = CompareProgress(path, options.fresh, project)
 
         self._titles = {recording.run: "" for recording in recordings}
-        self._trials: dict[TrialKey, ComparisonTrial] = {}
+        self._trials: dict[ComparisonTrialKey, ComparisonTrial] = {}
         self._jobs: list[_Job] = []
         self._resumed = 0
         recorded_steps = (step for each in recordings for step in read_ended_run(each, self._config).steps)
@@ -119,7 +119,7 @@ class CompareRunner:
 
     def _prepare(self, recording: Recording, is_control: bool) -> None:
         """Queue one replay, unless it cannot start or was done before the comparison was interrupted."""
-        key = TrialKey(recording.run, is_control)
+        key = ComparisonTrialKey(recording.run, is_control)
         tags = {"comparison": self.progress.id, "arm": "candidate"}
         options = self._replay_options
         if is_control:
@@ -265,13 +265,13 @@ class CompareRunner:
             self.progress.save_trial(job.key, trial)
         return trial
 
-    def _build_report(self, ledger: SpendingLedger) -> Comparison:
+    def _build_report(self, ledger: ProgressLedger) -> Comparison:
         results = []
         for run, title in self._titles.items():
             if self.progress.was_deleted(run):
                 continue
-            trial = self._trials[TrialKey(run, is_control=False)]
-            control = self._trials.get(TrialKey(run, is_control=True))
+            trial = self._trials[ComparisonTrialKey(run, is_control=False)]
+            control = self._trials.get(ComparisonTrialKey(run, is_control=True))
             results.append(ComparedRun(run, title, trial, control))
 
         # Under a budget, a call of unknown cost counts as its whole reservation. Without a budget, nothing is reserved.

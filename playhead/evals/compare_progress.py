@@ -17,9 +17,9 @@ from msgspec import Struct
 from playhead.analysis.formatting import format_count
 from playhead.evals.comparison import ComparisonTrial
 from playhead.evals.resume import read_progress
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.replay.options import ReplayOptions
-from playhead.replay.progress_file import SpendingLedger, append_progress
+from playhead.replay.progress_file import ProgressLedger, append_progress
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import new_id
 from playhead.schemas.projects import DEFAULT_PROJECT, project_of, run_id_in
@@ -39,7 +39,7 @@ class ComparisonRunningError(PlayheadError):
         )
 
 
-class TrialKey(NamedTuple):
+class ComparisonTrialKey(NamedTuple):
     """Which of a comparison's replays a trial is."""
 
     run: str
@@ -85,7 +85,7 @@ class ComparisonStatus(Struct, frozen=True):
     """How many replays have finished."""
     total: int
     """How many replays it takes in all."""
-    spending: Spending
+    spending: TotalCost
     """What it has cost so far."""
 
     @property
@@ -102,7 +102,7 @@ class ComparisonStatus(Struct, frozen=True):
 
 
 class _CompareProgressLine(Struct, omit_defaults=True):
-    """A line of the progress file: a start, one of its runs, or a finished replay. `SpendingLedger` has the others."""
+    """A line of the progress file: a start, one of its runs, or a finished replay. `ProgressLedger` has the others."""
 
     id: str = ""
     plan: ComparisonPlan | None = None
@@ -121,8 +121,8 @@ class CompareProgress:
         self.plan: ComparisonPlan | None = None
         self.runs: list[str] = []
         """The runs of the latest start, without those that were deleted since."""
-        self.done: dict[TrialKey, ComparisonTrial] = {}
-        self.ledger = SpendingLedger(path)
+        self.done: dict[ComparisonTrialKey, ComparisonTrial] = {}
+        self.ledger = ProgressLedger(path)
         self._is_fresh = is_fresh
         self._size_when_read = _size_of(path)
         self._line_ends: dict[str, int] = {}  # where the line of each run ends in the file
@@ -140,7 +140,7 @@ class CompareProgress:
             self.plan = line.plan
             self.runs = []
         elif line.trial:
-            self.done[TrialKey(line.run, line.is_control)] = line.trial
+            self.done[ComparisonTrialKey(line.run, line.is_control)] = line.trial
         elif line.run:
             self.runs.append(line.run)
 
@@ -168,15 +168,15 @@ class CompareProgress:
         except OSError:
             return False
 
-    def save_trial(self, key: TrialKey, trial: ComparisonTrial) -> None:
+    def save_trial(self, key: ComparisonTrialKey, trial: ComparisonTrial) -> None:
         self._append(_CompareProgressLine(run=key.run, is_control=key.is_control, trial=trial))
 
     def status(self, is_running: bool) -> ComparisonStatus:
         """Return how far the latest start has got. An earlier one may have had other runs, or a control."""
         assert self.plan
-        done = sum(TrialKey(run, is_control=False) in self.done for run in self.runs)
+        done = sum(ComparisonTrialKey(run, is_control=False) in self.done for run in self.runs)
         if self.plan.control:
-            done += sum(TrialKey(run, is_control=True) in self.done for run in self.runs)
+            done += sum(ComparisonTrialKey(run, is_control=True) in self.done for run in self.runs)
         return ComparisonStatus(done, self.plan.replays, self.ledger.spending(is_running))
 
     def remove(self) -> None:

@@ -13,7 +13,7 @@ from playhead.analysis.statistics import (
     ratio_interval,
     wilson_interval,
 )
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.replay.options import RECORDED, Mode
 from playhead.replay.report import ChangedCall, RunFigures, Verdict, VerdictCounts, count_verdicts
 from playhead.schemas.events import EventData
@@ -231,7 +231,7 @@ def describe_candidate(model: str, edited: Sequence[str]) -> str:
 def format_spent(spent_usd: float | None, at_least_usd: float, is_a_bound: bool) -> str:
     """Format what a comparison cost, or else the bounds that are known."""
     if not is_a_bound:
-        return Spending(spent_usd, at_least_usd).text
+        return TotalCost(spent_usd, at_least_usd).text
     if at_least_usd:
         return f"at least {format_cost(at_least_usd)} and at most {format_cost(spent_usd)}"
     return f"at most {format_cost(spent_usd)}"

@@ -119,21 +119,21 @@ def _resolve_strictly(database: Database, name: str) -> str:
 
 def delete_runs(store: LocalStore, run_ids: list[str]) -> bool:
     """Permanently delete runs. Returns whether they are known to be gone from the disk."""
-    _check_reach(store, run_ids)
+    _check_access(store, run_ids)
     store.cancel_jobs(run_ids)
     return store.sync.delete(run_ids, store.caller)
 
 
 def reindex_runs(store: LocalStore, run_ids: list[str]) -> bool:
     """Analyze runs again with the store's settings. Returns whether the recorder could do so."""
-    _check_reach(store, run_ids)
+    _check_access(store, run_ids)
     damaged_before = store.sync.folder.count_damaged()
     interventions.append_to_journal(store.home, ReindexEntry(run_ids, store.config.prices, store.config.rules))
     store.sync.catch_up(patient=True)
     return store.sync.folder.count_damaged() <= damaged_before
 
 
-def _check_reach(store: LocalStore, run_ids: list[str]) -> None:
+def _check_access(store: LocalStore, run_ids: list[str]) -> None:
     for run_id in run_ids:
         # The empty id stands for what belongs to no run, such as reports.
         if not run_id or not store.caller.can_reach(project_of(run_id)):

@@ -58,7 +58,7 @@ def _write_lines(value: object) -> Iterator[bytes]:
         yield b"\n"
 
 
-class Message:
+class ReceivedBody:
     """A body that has been read to its end. Creating it raises ValueError if the body is damaged or incomplete."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:

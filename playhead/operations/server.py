@@ -12,7 +12,7 @@ import httpx2
 
 from playhead.operations.catalog import PERMISSIONS
 from playhead.operations.local import LocalStore
-from playhead.operations.messages import MEDIA_TYPE, PATH, VERSION_HEADER, Message, write_message
+from playhead.operations.messages import MEDIA_TYPE, PATH, VERSION_HEADER, ReceivedBody, write_message
 from playhead.operations.store import P, T
 from playhead.proxy.access import is_loopback
 from playhead.schemas import jsontext
@@ -91,7 +91,7 @@ class ServerStore:
         if VERSION_HEADER not in response.headers:
             raise self._explain_stranger(response)
         try:
-            message = Message(response.iter_bytes())
+            message = ReceivedBody(response.iter_bytes())
             return message.convert(message.value, kind)
         except ValueError as error:
             problem = f"the answer from {self.url} cannot be read: {self._clean(str(error))}."

@@ -155,7 +155,7 @@ def _prepare_runs(store: LocalStore, recordings: list[Recording]) -> tuple[list[
     left_out = []
     for recording in to_move:
         moved = move_to_project(recording, project)
-        if moved.run in prepared or _has_namesake(store.database(), moved):
+        if moved.run in prepared or _has_other_run_with_same_id(store.database(), moved):
             left_out.append(recording.run)
         else:
             prepared[moved.run] = moved
@@ -180,7 +180,7 @@ def _find_own_runs(store: LocalStore, project: str, recordings: list[Recording])
     return [recording for recording in named_as_own if not any(step in recording for step in taken)]
 
 
-def _has_namesake(database: Database, recording: Recording) -> bool:
+def _has_other_run_with_same_id(database: Database, recording: Recording) -> bool:
     """Return whether the store has a run with this recording's id, but with none of its steps."""
     stored_steps = get_step_ids(database, [recording.run])
     if not stored_steps or not len(recording):

@@ -36,7 +36,7 @@ _PROTOBUF = "application/x-protobuf"
 _HEADER_ATTRIBUTE = re.compile(r"http\.(?:request|response)\.header\.(.+)")
 _BEARER_TOKEN = re.compile(r"\bBearer ([\w.~+/=-]+)")
 _JSON_ATTRIBUTES = ("llm.invocation_parameters", "metadata", "input.value")
-_TURN_SECONDS = 0.0005
+_SECONDS_BETWEEN_PAUSES = 0.0005
 _MAX_DOCUMENTS = 100
 _NOT_RECORDED = "the journal is full or cannot be written, so the spans were not recorded. Send them again later."
 
@@ -79,16 +79,16 @@ class TraceReceiver:
         is_json = _find_media_type(headers) == _JSON
         rejections = otlp.Rejections()
         decoded = otlp.decode_spans(_decompress(body, headers, settings), is_json, rejections)
-        spans = [span for span in _take_turns(decoded) if not is_own_export(span)]
+        spans = [span for span in _with_pauses(decoded) if not is_own_export(span)]
         if self._is_replay or settings.is_recorded_elsewhere:  # A replay's calls were paid for when they were recorded.
             spans = []
 
         # One span may quote a key that only another span reveals. A scrubber remembers a limited number of keys, so it
         # also learns each span's own keys again just before that span.
-        secrets = [list(_find_secrets(span)) for span in _take_turns(spans)]
+        secrets = [list(_find_secrets(span)) for span in _with_pauses(spans)]
         for found in secrets:
             scrubber.learn(found)
-        for span, found in zip(_take_turns(spans), secrets, strict=True):
+        for span, found in zip(_with_pauses(spans), secrets, strict=True):
             scrubber.learn(found)
             try:
                 entry = _build_entry(span, labels, settings, scrubber)
@@ -101,17 +101,17 @@ class TraceReceiver:
         return otlp.encode_reply(rejections, is_json)
 
 
-def _take_turns(spans: Iterable[ReceivedSpan]) -> Iterator[ReceivedSpan]:
+def _with_pauses(spans: Iterable[ReceivedSpan]) -> Iterator[ReceivedSpan]:
     """Yield spans, with regular pauses in which the event loop has the interpreter to itself.
 
     Without them, the loop would wait 5 ms for this thread after each of its system calls.
     """
-    pause_at = time.perf_counter() + _TURN_SECONDS
+    pause_at = time.perf_counter() + _SECONDS_BETWEEN_PAUSES
     for span in spans:
         yield span
         if time.perf_counter() >= pause_at:
-            time.sleep(_TURN_SECONDS / 2)
-            pause_at = time.perf_counter() + _TURN_SECONDS
+            time.sleep(_SECONDS_BETWEEN_PAUSES / 2)
+            pause_at = time.perf_counter() + _SECONDS_BETWEEN_PAUSES
 
 
 async def send_otlp_refusal(refusal: RefusedError, connection: asgi.AsgiConnection) -> None:

@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from cachetools import LRUCache
 
-from playhead.analysis.linking import clues, twins
-from playhead.analysis.linking.twins import MAX_CLOCK_DIFFERENCE, ProxiedCall
+from playhead.analysis.linking import clues, duplicates
+from playhead.analysis.linking.duplicates import MAX_CLOCK_DIFFERENCE, ProxiedCall
 from playhead.analysis.reading.responses import read_response
 from playhead.schemas.exchange import Exchange
 from playhead.schemas.readings import Reading
@@ -20,7 +20,7 @@ from playhead.store.spans import Period
 _MAX_CACHED_CALLS = 20_000
 
 
-class TwinCandidates:
+class DuplicateCandidates:
     """Some proxied calls, indexed by time and by the ids of their responses."""
 
     def __init__(self, calls: Iterable[ProxiedCall]) -> None:
@@ -33,11 +33,11 @@ class TwinCandidates:
     def rank(self, span: Span, runs: Collection[str] | None) -> list[ProxiedCall]:
         """List the calls that a span may report, best first. `runs` are those of its trace, or None for any run."""
         if span.call and span.call.id in self._by_id:
-            return twins.rank_proxied_twins(span, self._by_id[span.call.id], runs)
-        [(start, end)] = widen([span], MAX_CLOCK_DIFFERENCE)
+            return duplicates.rank_proxied_duplicates(span, self._by_id[span.call.id], runs)
+        [(start, end)] = periods_with_margin([span], MAX_CLOCK_DIFFERENCE)
         first = bisect.bisect_left(self._by_time, start, key=lambda call: call.started_at)
         last = bisect.bisect_right(self._by_time, end, key=lambda call: call.started_at)
-        return twins.rank_proxied_twins(span, self._by_time[first:last], runs)
+        return duplicates.rank_proxied_duplicates(span, self._by_time[first:last], runs)
 
 
 class ProxiedCalls:
@@ -67,7 +67,9 @@ class ProxiedCalls:
             tokens.add(None)
         known = []
         unknown = []
-        for run, step in span_table.find_proxied_steps(database, widen(spans, MAX_CLOCK_DIFFERENCE), tokens):
+        for run, step in span_table.find_proxied_steps(
+            database, periods_with_margin(spans, MAX_CLOCK_DIFFERENCE), tokens
+        ):
             if step not in self._cache:
                 unknown.append((run, step))
             elif call := self._cache[step]:
@@ -76,9 +78,9 @@ class ProxiedCalls:
 
 
 def digest_exchange(reading: Reading, exchange: Exchange) -> CallDigest:
-    return twins.digest_call(reading, read_response(reading.step.api, exchange).id)
+    return duplicates.digest_call(reading, read_response(reading.step.api, exchange).id)
 
 
-def widen(items: Iterable[Span | ProxiedCall], margin: timedelta) -> list[Period]:
+def periods_with_margin(items: Iterable[Span | ProxiedCall], margin: timedelta) -> list[Period]:
     """Return the period of each span or call, with a margin at both ends."""
     return [(item.started_at - margin, item.ended_at + margin) for item in items]

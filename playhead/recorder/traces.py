@@ -18,16 +18,16 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from playhead.analysis.linking import clues, twins
+from playhead.analysis.linking import clues, duplicates
+from playhead.analysis.linking.duplicates import MAX_CLOCK_DIFFERENCE, ProxiedCall, ReportedCalls
 from playhead.analysis.linking.index import STREAM_CLOSE_DELAY, LinkIndex
-from playhead.analysis.linking.twins import MAX_CLOCK_DIFFERENCE, ProxiedCall, ReportedCalls
 from playhead.analysis.reading.steps import StepReader
 from playhead.formats.pieces import split_body
 from playhead.formats.recording import Recording, with_request_body
 from playhead.journal.entries import SpanEntry
 from playhead.recorder.observers import FinishedCall
 from playhead.recorder.peers import Position
-from playhead.recorder.proxied_calls import ProxiedCalls, TwinCandidates, digest_exchange, widen
+from playhead.recorder.proxied_calls import DuplicateCandidates, ProxiedCalls, digest_exchange, periods_with_margin
 from playhead.schemas.exchange import HOOK, Event, Exchange
 from playhead.schemas.projects import project_of, run_id_in
 from playhead.schemas.runs import RunSummary
@@ -82,7 +82,7 @@ class _Trace:
 
 
 @dataclass
-class _Arrivals:
+class _ProjectBatch:
     """The spans and the proxied calls that one project has in a batch."""
 
     spans: list[SpanEntry] = field(default_factory=list)
@@ -119,7 +119,7 @@ class TraceRecorder:
         if not self._has_spans:
             return
 
-        arrivals: defaultdict[str, _Arrivals] = defaultdict(_Arrivals)
+        arrivals: defaultdict[str, _ProjectBatch] = defaultdict(_ProjectBatch)
         for entry in entries:
             arrivals[entry.project].spans.append(entry)
         for call in finished:
@@ -148,7 +148,7 @@ class _SpanBatch:
         self._writer = writer
         self._index = index
         self._proxied_calls = proxied_calls
-        self._candidates = TwinCandidates(())
+        self._candidates = DuplicateCandidates(())
         self._reports: defaultdict[str, dict[str, Span]] = defaultdict(dict)  # by step, then by key
         self._new_calls: defaultdict[str, dict[str, Exchange]] = defaultdict(dict)  # by run, then by id
         self._runs_to_relink: set[str] = set()
@@ -184,7 +184,7 @@ class _SpanBatch:
         for trace_id in self._find_early_traces(new_calls):
             traces.setdefault(trace_id, _Trace(trace_id))
 
-        periods = widen([*(entry.span for entry in entries), *new_calls], _LONGEST_TRACE)
+        periods = periods_with_margin([*(entry.span for entry in entries), *new_calls], _LONGEST_TRACE)
         for run, span in span_table.get_trace_spans(self._database, list(traces), periods):
             traces[span.trace].remember(span, run)
         for trace in traces.values():
@@ -201,18 +201,18 @@ class _SpanBatch:
         if not new_calls:
             return set()
         tokens = {call.digest.output_tokens for call in new_calls}
-        periods = widen(new_calls, MAX_CLOCK_DIFFERENCE)
+        periods = periods_with_margin(new_calls, MAX_CLOCK_DIFFERENCE)
         spans = span_table.find_spans_with_own_step(self._database, self._project, periods, tokens)
-        candidates = TwinCandidates(new_calls)
+        candidates = DuplicateCandidates(new_calls)
         return {span.trace for span in spans if candidates.rank(span, None)}
 
     def _load_candidates(self, entries: Sequence[SpanEntry], new_calls: Sequence[ProxiedCall]) -> None:
         """Load the proxied calls that the spans may report, and the spans that have reported those calls before."""
         calls = {call.step: call for call in new_calls}
         if spans := [entry.span for entry in entries if entry.span.call]:
-            nearby = TwinCandidates(self._proxied_calls.find_near(self._database, spans))
+            nearby = DuplicateCandidates(self._proxied_calls.find_near(self._database, spans))
             calls |= {call.step: call for span in spans for call in nearby.rank(span, None)}
-        self._candidates = TwinCandidates(calls.values())
+        self._candidates = DuplicateCandidates(calls.values())
         for span in span_table.get_spans_of_steps(self._database, list({call.run for call in calls.values()}), calls):
             self._reports[span.step or ""][span.key] = span
 
@@ -224,11 +224,11 @@ class _SpanBatch:
             return
         for step, reports in ReportedCalls(trace.spans.values()).by_step.items():
             owner = next((span for span in reports if span.own_step(self._project) == step), None)
-            twin = self._find_proxied_twin(owner, trace) if owner else None
-            if not twin:
+            duplicate = self._find_proxied_duplicate(owner, trace) if owner else None
+            if not duplicate:
                 continue
             for span in reports:
-                self._add_span(trace, replace(span, step=twin.step), twin.run, is_correction=True)
+                self._add_span(trace, replace(span, step=duplicate.step), duplicate.run, is_correction=True)
 
     def _place_new_spans(self, trace: _Trace) -> list[Event]:
         """Add a trace's new spans to its runs. Returns their events instead if the trace shows no agent at work yet.
@@ -245,8 +245,8 @@ class _SpanBatch:
         # The proxied calls are looked for first, since they decide the run of the other spans.
         unplaced = []
         for entry in entries:
-            if entry.span.call and (twin := self._find_proxied_twin(entry.span, trace)):
-                self._add_span(trace, replace(entry.span, step=twin.step), twin.run)
+            if entry.span.call and (duplicate := self._find_proxied_duplicate(entry.span, trace)):
+                self._add_span(trace, replace(entry.span, step=duplicate.step), duplicate.run)
             else:
                 unplaced.append(entry)
         run = trace.label or next(reversed(trace.runs), own_run)
@@ -260,15 +260,15 @@ class _SpanBatch:
             self._writer.add_run_events(run, ())
         return []
 
-    def _find_proxied_twin(self, span: Span, trace: _Trace) -> ProxiedCall | None:
+    def _find_proxied_duplicate(self, span: Span, trace: _Trace) -> ProxiedCall | None:
         for call in self._candidates.rank(span, trace.runs):
-            if twins.may_share_step(span, self._reports[call.step].values()):
+            if duplicates.may_share_step(span, self._reports[call.step].values()):
                 return call
         return None
 
     def _place_call(self, trace: _Trace, span: Span, exchange: Exchange, run: str, reported: ReportedCalls) -> None:
         """Give a call a step of its own, unless another span has reported it. The fuller report is then kept."""
-        step = reported.find_twin(span) or exchange.id
+        step = reported.find_duplicate(span) or exchange.id
         reports = reported.by_step.get(step, [])
         if reports:
             run = trace.run_of_span[reports[0].id]
@@ -382,11 +382,11 @@ def _has_fixed_id(run: RunSummary) -> bool:
 
 
 def _count_details(span: Span) -> tuple[bool, ...]:
-    return twins.count_details(span.call) if span.call else ()
+    return duplicates.count_details(span.call) if span.call else ()
 
 
 def _with_digest(entry: SpanEntry) -> SpanEntry:
-    """Read a span's call on its own, to learn the facts by which its twin is recognized."""
+    """Read a span's call on its own, to learn the facts by which its duplicate is recognized."""
     exchange = entry.exchange
     if not exchange:
         return entry

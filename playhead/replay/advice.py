@@ -12,10 +12,10 @@ from typing import Literal
 
 from playhead.schemas.exchange import Exchange, get_header
 
-Caller = Literal["command", "suite", "pytest", "vitest"]
+ReplayCaller = Literal["command", "suite", "pytest", "vitest"]
 """What started a replay: a command that has the flags of `playhead replay`, `playhead test`, or a test runner."""
 
-TEST_RUNNERS: tuple[Caller, ...] = ("pytest", "vitest")
+TEST_RUNNERS: tuple[ReplayCaller, ...] = ("pytest", "vitest")
 """The callers whose agent is a test, and not a command."""
 
 _ListOption = Literal["allow_tools", "allow_network", "via"]
@@ -26,7 +26,7 @@ _FLAGS: dict[_ListOption, str] = {"allow_tools": "--allow-tool", "allow_network"
 _JAVASCRIPT_CLIENT = re.compile(r"\b(?:node|undici|axios|ai-sdk|js|bun|deno)\b", re.IGNORECASE)
 
 
-def option_name(caller: Caller, option: _ListOption) -> str:
+def option_name(caller: ReplayCaller, option: _ListOption) -> str:
     """Return what the caller calls an option."""
     if caller == "command":
         return _FLAGS[option]
@@ -35,21 +35,21 @@ def option_name(caller: Caller, option: _ListOption) -> str:
     return option
 
 
-def spell_option(caller: Caller, option: _ListOption, values: Sequence[str]) -> str:
+def spell_option(caller: ReplayCaller, option: _ListOption, values: Sequence[str]) -> str:
     """Write an option with its values, to follow the word "add"."""
     if caller == "command":
         return " ".join(f"{_FLAGS[option]} {shlex.quote(value)}" for value in values)
     return _spell_setting(caller, option, json.dumps(list(values), ensure_ascii=False))
 
 
-def spell_allow_unverified(caller: Caller) -> str:
+def spell_allow_unverified(caller: ReplayCaller) -> str:
     """Write the option that accepts steps which cannot be verified, to follow the word "add"."""
     if caller == "command":
         return "--allow-unverified"
     return _spell_setting(caller, "allow_unverified", "True" if caller == "pytest" else "true")
 
 
-def _spell_setting(caller: Caller, name: str, value: str) -> str:
+def _spell_setting(caller: ReplayCaller, name: str, value: str) -> str:
     if caller == "suite":
         return f"{name} = {value} to the case"
     if caller == "vitest":
@@ -62,7 +62,7 @@ def _camel_case(name: str) -> str:
     return first + "".join(word.capitalize() for word in rest)
 
 
-def spell_hook(exchanges: Iterable[Exchange]) -> str:
+def format_hook_name(exchanges: Iterable[Exchange]) -> str:
     """Write the hook in the language of the agent that made these calls, judging by its HTTP client."""
     clients = {get_header(exchange.request.headers, "user-agent") or "" for exchange in exchanges}
     if any(_JAVASCRIPT_CLIENT.search(client) for client in clients):

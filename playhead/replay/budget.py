@@ -20,7 +20,7 @@ SAFETY_FACTOR = 1.5
 """The margin on an estimate, since another model tokenizes the same text differently."""
 
 
-class Spending(NamedTuple):
+class TotalCost(NamedTuple):
     """What some calls have cost, in US dollars."""
 
     usd: float | None

@@ -11,7 +11,7 @@ from playhead.analysis.spending import actual_spend
 from playhead.journal.entries import AttemptEntry, EndEntry, Entry, ExchangeAssembler, RequestEntry, ResponseEntry, Sink
 from playhead.proxy.transports.base import DecliningResponder, PreparedCall, Transport, WrappingTransport
 from playhead.replay.budget import CostBudget, ReservingBudget
-from playhead.replay.progress_file import SpendingLedger
+from playhead.replay.progress_file import ProgressLedger
 from playhead.schemas.exchange import ABORT_FAULTS, Exchange, Fault, Response
 from playhead.wire.providers.registry import detect_api
 from playhead.wire.requests import PromptReader
@@ -92,7 +92,7 @@ class SharedBudget(CostBudget):
     """
 
     def __init__(self, share: BudgetShare) -> None:
-        self._spending = SpendingLedger(Path(share.progress_file))
+        self._spending = ProgressLedger(Path(share.progress_file))
         super().__init__(share.ceiling, self._spending)
         self.has_unpriced_call = False
         self.for_simulator = ReservingBudget(share.ceiling, self._spending)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from playhead.config.home import Home
 from playhead.config.load import load_config
 from playhead.formats.recording import Recording
-from playhead.replay.advice import Caller, option_name
+from playhead.replay.advice import ReplayCaller, option_name
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.mocks import Mocks
 from playhead.replay.simulation.results import AnsweredRequest
@@ -70,7 +70,7 @@ class ReplayOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The model that does so, or `RECORDED`. If None, it is `model`, or else the recorded model."""
     is_sealed: bool = False
     """Whether the replay repeats the recording exactly up to `live_from`, whatever the mocks say, and runs no tool."""
-    caller: Caller = "command"
+    caller: ReplayCaller = "command"
     """What started the replay, which decides how its advice spells an option."""
     sandbox: bool = False
     """Whether the command runs on a throwaway layer over its project, where its shell and edit tools may run."""

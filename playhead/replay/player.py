@@ -14,7 +14,7 @@ from playhead.journal.scrub import Scrubber
 from playhead.proxy.addressing import without_headers
 from playhead.proxy.asgi import RawHeaders
 from playhead.proxy.transports.base import TruncatedError
-from playhead.replay.advice import Caller
+from playhead.replay.advice import ReplayCaller
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
 from playhead.replay.matching.misses import MISS_HINTS, Miss, explain_miss
@@ -42,7 +42,7 @@ class Player:
     With `keep_ids`, each response names its recorded step in `x-playhead-step`.
     """
 
-    def __init__(self, matcher: Matcher, scrubber: Scrubber, keep_ids: bool, caller: Caller = "command") -> None:
+    def __init__(self, matcher: Matcher, scrubber: Scrubber, keep_ids: bool, caller: ReplayCaller = "command") -> None:
         self.calls = matcher.calls
         self.played: list[RecordedCall] = []
         self.misses: list[Miss] = []

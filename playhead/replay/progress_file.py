@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.schemas import jsontext
 from playhead.schemas.errors import PlayheadError
 
@@ -39,7 +39,7 @@ class _SpendingLine(Struct, omit_defaults=True):
     """Calls that have ended with an unknown cost."""
 
 
-class SpendingLedger:
+class ProgressLedger:
     """What all the processes of a comparison have spent or reserved, according to its progress file."""
 
     def __init__(self, path: Path) -> None:
@@ -52,16 +52,16 @@ class SpendingLedger:
         self._catch_up()
         return self._total.spent
 
-    def spending(self, is_running: bool = False) -> Spending:
+    def spending(self, is_running: bool = False) -> TotalCost:
         """Return what the calls have cost. While the work `is_running`, its calls in flight do not count yet."""
         self._catch_up()
         if not self._total.unknown:
             total = round(self._total.spent, 10) + 0.0  # adding zero turns -0.0 into 0.0
-            return Spending(total, total)
+            return TotalCost(total, total)
         known = round(self._total.known, 10)
         if is_running and not self._total.unpriced:
-            return Spending(known, known)
-        return Spending(None, known)
+            return TotalCost(known, known)
+        return TotalCost(None, known)
 
     def reserve(self, amount: float) -> None:
         """Count an amount for a call that is about to be sent."""

@@ -16,7 +16,7 @@ from playhead.proxy.transports.base import (
 )
 from playhead.replay.live import LiveFallback, LiveUpstreams
 from playhead.replay.matching.calls import RecordedCall
-from playhead.replay.matching.misses import MISS_HINTS, Miss, spell_remedy
+from playhead.replay.matching.misses import MISS_HINTS, Miss, format_remedy
 from playhead.replay.mock_responses import ToolIdentifier, ToolIdentity, fault_response, tool_response
 from playhead.replay.mocks import MockOutcome, MockRegistry
 from playhead.replay.options import ReplayOptions
@@ -296,7 +296,7 @@ class ReplayTransport(WrappingTransport):
     def _suggest_ignore(self, match: RecordedCall | Miss | None) -> None:
         """Note, once, that a call went live only because of a time, an id or a number."""
         if isinstance(match, Miss) and (match.ignore or match.ignore_paths) and not self.notes:
-            remedy = spell_remedy(match, MISS_HINTS[self._options.caller])
+            remedy = format_remedy(match, MISS_HINTS[self._options.caller])
             self.notes.append(f"step {match.step} differs only in a time, an id or a number; {remedy} would play it")
 
     def _add_step(

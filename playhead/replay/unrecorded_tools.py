@@ -20,7 +20,7 @@ from playhead.analysis.formatting import format_list, shorten
 from playhead.analysis.linking.tool_traffic import count_shared_words, match_name, normalize_name
 from playhead.config.validate import suggest_name
 from playhead.proxy.addressing import OWN_PATH_SEGMENT
-from playhead.replay.advice import TEST_RUNNERS, Caller, spell_hook, spell_option
+from playhead.replay.advice import TEST_RUNNERS, ReplayCaller, format_hook_name, spell_option
 from playhead.replay.matching.calls import RecordedCall, RecordedCalls
 from playhead.schemas import headers as own_headers
 from playhead.schemas.errors import PlayheadError
@@ -40,7 +40,7 @@ _CODING_TOOLS = frozenset(
 )
 
 # A test runner is its own agent, and cannot move into a sandbox once it has started.
-_SANDBOX_OPTIONS: dict[Caller, str] = {"command": "--sandbox", "suite": "sandbox = true to the case"}
+_SANDBOX_OPTIONS: dict[ReplayCaller, str] = {"command": "--sandbox", "suite": "sandbox = true to the case"}
 
 _UNBOUND_WARNING = "no variable leads to %s, so the tape cannot answer for that service"
 _REDIRECT_WARNING = "the tape redirects to %s, and a client that follows the redirect leaves the tape"
@@ -124,8 +124,10 @@ class UnrecordedTools:
     Each `check_` method raises PlayheadError if the replay must not start.
     """
 
-    def __init__(self, tape: RecordedCalls, unbound_upstreams: Collection[str], caller: Caller = "command") -> None:
-        self.hook = spell_hook(call.exchange for call in tape.all)
+    def __init__(
+        self, tape: RecordedCalls, unbound_upstreams: Collection[str], caller: ReplayCaller = "command"
+    ) -> None:
+        self.hook = format_hook_name(call.exchange for call in tape.all)
         """What the hook is called in the agent's language."""
         self._tape = tape
         self._caller = caller
@@ -332,7 +334,7 @@ def describe_unguarded(names: Sequence[str], hook: str) -> str:
     )
 
 
-def _allow(caller: Caller, names: Iterable[str]) -> str:
+def _allow(caller: ReplayCaller, names: Iterable[str]) -> str:
     return spell_option(caller, "allow_tools", [shorten(name, 100) for name in names])
 
 
@@ -377,7 +379,7 @@ class LostHooks:
         rules: Rules,
         allowed: Collection[str],
         is_sealed: bool = False,
-        caller: Caller = "command",
+        caller: ReplayCaller = "command",
     ) -> None:
         self.hooks: Collection[str] = ()
         """The names of the hooks that have announced themselves in this replay."""
@@ -407,7 +409,7 @@ class LostHooks:
             while not self._is_guarded(call):
                 if time.monotonic() > deadline:
                     is_marked = call_has_side_effects(call, self._rules)
-                    return _describe_lost_hook(call, is_marked, self._caller, spell_hook([model_call.exchange]))
+                    return _describe_lost_hook(call, is_marked, self._caller, format_hook_name([model_call.exchange]))
                 await asyncio.sleep(HOOK_POLL_SECONDS)
         return None
 
@@ -419,7 +421,7 @@ class LostHooks:
         return call.exchange.upstream in self.servers
 
 
-def _describe_lost_hook(call: RecordedCall, is_marked: bool, caller: Caller, hook: str) -> str:
+def _describe_lost_hook(call: RecordedCall, is_marked: bool, caller: ReplayCaller, hook: str) -> str:
     assert call.tool
     subject = f"{call.tool} has side effects and" if is_marked else call.tool
     guard = hook if call.is_hooked else "recorded MCP server"

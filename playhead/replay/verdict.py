@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from playhead.analysis.formatting import format_count, format_list
-from playhead.replay.advice import TEST_RUNNERS, Caller, spell_allow_unverified, spell_option
+from playhead.replay.advice import TEST_RUNNERS, ReplayCaller, spell_allow_unverified, spell_option
 from playhead.replay.answers import Dialogues, find_changed_answers, split_user_turns
 from playhead.replay.comparator import (
     Agreement,
@@ -280,7 +280,7 @@ def _listed_steps(result: CommandReplayResult) -> list[PlayedStep]:
     return result.steps
 
 
-def describe_blocked_hosts(hosts: Sequence[str], caller: Caller) -> str:
+def describe_blocked_hosts(hosts: Sequence[str], caller: ReplayCaller) -> str:
     """Say which hosts an offline replay kept its agent from reaching, and what to do."""
     agent = "the test" if caller in TEST_RUNNERS else "the command"
     return (

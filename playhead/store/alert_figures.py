@@ -101,7 +101,7 @@ def list_recent_causes(database: Database, wanted: RunFilter, since: datetime) -
     return [signature.decode() for (signature,) in rows]
 
 
-class CauseSighting(NamedTuple):
+class CauseRuns(NamedTuple):
     """All the runs that have one cause."""
 
     signature: str
@@ -111,9 +111,7 @@ class CauseSighting(NamedTuple):
     tool: str
 
 
-def find_causes(
-    database: Database, wanted: RunFilter, signatures: Sequence[str], since: datetime
-) -> list[CauseSighting]:
+def find_causes(database: Database, wanted: RunFilter, signatures: Sequence[str], since: datetime) -> list[CauseRuns]:
     """Look these causes up among all matching runs. One is new if no run had it before `since`. The newest is first."""
     where = listed_runs(wanted).is_among(CURRENT_CAUSE, signatures)
     where.add(f"id IN (SELECT id FROM runs WHERE {where.nested().is_among('cause', signatures)})")
@@ -128,7 +126,7 @@ def find_causes(
         where.parameters,
     )
     return [
-        CauseSighting(signature.decode(), runs, bool(is_new), kind.decode(), tool.decode(errors="replace"))
+        CauseRuns(signature.decode(), runs, bool(is_new), kind.decode(), tool.decode(errors="replace"))
         for signature, runs, is_new, kind, tool in rows
     ]
 

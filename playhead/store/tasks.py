@@ -31,7 +31,7 @@ _IS_EXPLAINED = f"{_HAS_FAILED} AND is_explained"
 _IS_PASSING_PEER = f"passed = true AND replay_of = '' AND NOT {IS_JUDGE}"
 
 
-class Task(NamedTuple):
+class TaskIdentity(NamedTuple):
     """What says which task a run had. Each part is empty if the run lacks it. Two projects never share a task."""
 
     project: str
@@ -45,7 +45,7 @@ class RunRow(NamedTuple):
 
     summary: RunSummary
     version: int
-    task: Task
+    task: TaskIdentity
     is_explained: bool
     compared_with: tuple[str, ...]
 
@@ -59,12 +59,12 @@ def get_run_rows(database: Database, runs: Sequence[str]) -> list[RunRow]:
         summary = jsontext.decode(summary_json, RunSummary)
         if is_small_talk(summary.title):  # an earlier release stored no digest, so the title stands in for it
             opening = b""
-        task = Task(project_of(summary.id), tag.decode(), experiment.decode(), opening.decode())
+        task = TaskIdentity(project_of(summary.id), tag.decode(), experiment.decode(), opening.decode())
         found.append(RunRow(summary, version, task, bool(is_explained), tuple(run.decode() for run in compared_with)))
     return found
 
 
-def find_kinship(task: Task, other: Task) -> Kinship:
+def find_kinship(task: TaskIdentity, other: TaskIdentity) -> Kinship:
     """Say how two runs of the same task are related."""
     if not task.tag or task.tag != other.tag:
         return Kinship.REQUEST
@@ -73,7 +73,7 @@ def find_kinship(task: Task, other: Task) -> Kinship:
     return Kinship.TAG
 
 
-def match_task(where: Conditions, task: Task) -> str:
+def match_task(where: Conditions, task: TaskIdentity) -> str:
     """Return an expression that is true for the runs of a task.
 
     Where both runs have a task tag, it decides. Two experiments may number their tasks alike, so their trials must open

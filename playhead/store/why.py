@@ -23,7 +23,7 @@ from playhead.store.filters import CURRENT_CAUSE, CURRENT_STATUS, Conditions, Ru
 from playhead.store.id_filters import query_batches
 from playhead.store.run_filters import listed_runs
 from playhead.store.runs import find_matching_runs, get_summaries
-from playhead.store.tasks import RunRow, Task
+from playhead.store.tasks import RunRow, TaskIdentity
 from playhead.wire.mcp import AnnotatedTool, parse_annotated_tools
 
 _MAX_TOOL_LISTS = 50
@@ -51,7 +51,9 @@ class RunExplainer:
     def __init__(self, database: Database, rows: Sequence[RunRow]) -> None:
         self._database = database
         failed = [row for row in rows if has_failed(row.summary)]
-        self._passing_by_task: dict[Task, tuple[RunRow, list[str]]] = {}  # with the run for which they were chosen
+        self._passing_by_task: dict[
+            TaskIdentity, tuple[RunRow, list[str]]
+        ] = {}  # with the run for which they were chosen
         self.compared_with = {row.summary.id: self._choose_passing_runs(row) for row in failed}
         """The ids of the passing runs that each failed run is compared with, apart from its replays."""
         self._replays = tasks.find_passing_replays(database, list(self.compared_with))

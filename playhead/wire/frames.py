@@ -31,7 +31,7 @@ _WRAPPED_EVENT = re.compile(rb'"bytes"\s*:\s*"((?:[A-Za-z0-9+/]|\\/)*+)')
 _LINE_BREAK = re.compile(rb"[\r\n]")
 
 
-class Frame(Struct, frozen=True):
+class StreamFrame(Struct, frozen=True):
     """One frame of a stream."""
 
     headers: dict[str, str]
@@ -81,24 +81,24 @@ def is_framed(body: bytes) -> bool:
     return _read_length(body, 0) is not None
 
 
-def iter_frames(body: bytes) -> Iterator[Frame]:
+def iter_frames(body: bytes) -> Iterator[StreamFrame]:
     """Yield a stream's frames, which together cover all its bytes. What is cut short or damaged is not intact."""
     start = 0
     while start < len(body):
         length = _read_length(body, start)
         if length is None:
-            yield Frame({}, body[start:], start, len(body), is_intact=False)
+            yield StreamFrame({}, body[start:], start, len(body), is_intact=False)
             return
         data = body[start : start + length]
         payload_start = _PRELUDE.size + _PRELUDE.unpack_from(data)[1]
         payload_end = length - _CHECKSUM_BYTES
         headers = _parse_headers(data[_PRELUDE.size : payload_start])
         is_intact = data[payload_end:] == _checksum(data[:payload_end])
-        yield Frame(headers, data[payload_start:payload_end], start, start + len(data), is_intact)
+        yield StreamFrame(headers, data[payload_start:payload_end], start, start + len(data), is_intact)
         start += length
 
 
-def parse_frame(frame: Frame) -> Json | None:
+def parse_frame(frame: StreamFrame) -> Json | None:
     """Return a frame's event, or None if it cannot be read.
 
     As in AWS's SDKs, an event is an object whose one key is its type. A chunk gives the event that it wraps, and an

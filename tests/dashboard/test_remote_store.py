@@ -12,7 +12,7 @@ import trustme
 from playhead.formats.recording import Recording
 from playhead.operations.address import find_server_url
 from playhead.operations.catalog import PERMISSIONS
-from playhead.operations.messages import VERSION_HEADER, Message, write_message
+from playhead.operations.messages import VERSION_HEADER, ReceivedBody, write_message
 from playhead.operations.server import ServerStore
 from playhead.schemas.errors import NotFoundError, PlayheadError
 from playhead.session.environment import without_server_access
@@ -127,12 +127,12 @@ def test_recordings_and_rows_arrive_whole_or_not_at_all():
         recording.add(exchange)
     body = b"".join(write_message([recording, iter([["\ud83d", 1]]), iter([])]))
 
-    message = Message(body[start : start + 7] for start in range(0, len(body), 7))
+    message = ReceivedBody(body[start : start + 7] for start in range(0, len(body), 7))
     copy, rows, no_rows = message.convert(message.value, tuple[Recording, Iterator[list[Any]], Iterator[list[Any]]])
     assert list(copy.exchanges()) == list(recording.exchanges())
     assert (list(rows), list(no_rows)) == ([["\ud83d", 1]], [])
     with pytest.raises(ValueError, match="ends too early"):
-        Message([body[:-1]])
+        ReceivedBody([body[:-1]])
 
 
 def test_every_operation_has_its_own_name_and_types_that_can_be_sent():

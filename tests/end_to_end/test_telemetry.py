@@ -9,7 +9,7 @@ from opentelemetry.trace import SpanKind
 from prometheus_client.parser import text_string_to_metric_families
 
 from playhead.recorder.telemetry.exporter import CAPTURE_CONTENT_VARIABLE, find_endpoint
-from playhead.recorder.telemetry.spans import Span, SpanSender
+from playhead.recorder.telemetry.spans import OutgoingSpan, SpanSender
 from playhead.schemas.exchange import now
 from support.http import JSON, Upstream, wait_for
 from support.processes import SDK_AGENT
@@ -52,7 +52,7 @@ def count_spans_sent(monkeypatch, **variables):
         for name, value in {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, **variables}.items():
             monkeypatch.setenv(name, value)
         sender = SpanSender(os.environ, include_content=False)
-        span = Span(key="a", name="a", kind=SpanKind.INTERNAL, start=now(), end=now(), attributes={})
+        span = OutgoingSpan(key="a", name="a", kind=SpanKind.INTERNAL, start=now(), end=now(), attributes={})
         sender.send(span, sender.get_root_context("run"))
         sender.close()
         return len(wait_for(lambda: spans_at(collector)))

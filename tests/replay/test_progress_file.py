@@ -1,11 +1,11 @@
-from playhead.replay.progress_file import SpendingLedger, append_progress
+from playhead.replay.progress_file import ProgressLedger, append_progress
 
 
 def test_a_ledger_counts_what_others_append_and_waits_for_half_a_line(tmp_path):
     path = tmp_path / "progress.jsonl"
-    ledger = SpendingLedger(path)
+    ledger = ProgressLedger(path)
     assert ledger.spent == 0
-    SpendingLedger(path).reserve(2.0)
+    ProgressLedger(path).reserve(2.0)
     append_progress(path, {"run": "a"})
     with path.open("ab", buffering=0) as file:
         file.write(b'\n{"spent": 0.')
@@ -15,7 +15,7 @@ def test_a_ledger_counts_what_others_append_and_waits_for_half_a_line(tmp_path):
 
 
 def test_a_reservation_is_no_cost_and_an_unknown_cost_leaves_a_lower_bound(tmp_path):
-    ledger = SpendingLedger(tmp_path / "progress.jsonl")
+    ledger = ProgressLedger(tmp_path / "progress.jsonl")
     ledger.reserve(5.0)
     ledger.settle(5.0, 0.25)
     assert ledger.spending().text == "$0.25"

@@ -56,7 +56,7 @@ class ToolCounts(Struct):
     recovered: int = 0
 
 
-class _Job(NamedTuple):
+class _BackgroundJob(NamedTuple):
     """The commands that outlived a call. They end in a later call that asks about them, or in a client's notice."""
 
     call: TrackedCall
@@ -76,7 +76,7 @@ class ToolCalls:
         self._side_effect_calls: dict[str, TrackedCall] = {}  # the latest call with each digest
         self._wire_calls: dict[str, TrackedCall] = {}  # the calls whose traffic was seen, by tool step
         self._wire_steps: dict[str, str] = {}  # the tool steps of such calls that a request will report in text
-        self._jobs: dict[str, _Job] = {}  # by id
+        self._jobs: dict[str, _BackgroundJob] = {}  # by id
 
     # A response asks for calls
 
@@ -308,13 +308,13 @@ class ToolCalls:
             if fact.running_job:
                 started[fact.running_job].append(command)
         for job_id, commands in started.items():
-            self._jobs[job_id] = _Job(call, tuple(commands))
+            self._jobs[job_id] = _BackgroundJob(call, tuple(commands))
 
         shows_an_end = any(fact.running_job is None for fact in result.commands)
         if shows_an_end and not call.commands and (job := self._jobs.pop(call.followed_job, None)):
             call.commands = job.commands
 
-    def _end_job(self, job: _Job, fact: CommandFact, time: datetime) -> None:
+    def _end_job(self, job: _BackgroundJob, fact: CommandFact, time: datetime) -> None:
         """Record a job's end on the call that started it, since no other call shows it."""
         result = ResultFact(error=fact.error, commands=(fact,))
         if not fact.error:

@@ -44,7 +44,7 @@ class LastMessage(Struct, frozen=True, array_like=True, gc=False):
     digest: bytes
 
 
-class Caller(Struct, frozen=True, array_like=True, gc=False):
+class CallerClues(Struct, frozen=True, array_like=True, gc=False):
     """Who made a call, as far as the request shows."""
 
     upstream: str = ""
@@ -53,7 +53,7 @@ class Caller(Struct, frozen=True, array_like=True, gc=False):
     has_run_label: bool = False
     session: bytes = b""  # a digest, or empty if the request names no session
 
-    def is_someone_else(self, other: "Caller") -> bool:
+    def is_someone_else(self, other: "CallerClues") -> bool:
         """Whether the two name different users or different sessions. One that names none could be anyone."""
         if self.user and other.user and self.user != other.user:
             return True
@@ -82,7 +82,7 @@ class LinkRecord(Struct, frozen=True, array_like=True, gc=False, eq=False):
     api: str | None = None
     usage: Usage = Usage()
     request_size: int = 0  # set only for a failed step
-    caller: Caller = Caller()
+    caller: CallerClues = CallerClues()
     was_refused: bool = False  # by Playhead, at a limit or a stop
     handle_keys: tuple[bytes, ...] = ()  # keys by which a later request may fetch this step's result
     is_pending: bool = False  # that result has not come yet

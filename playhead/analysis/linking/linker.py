@@ -40,7 +40,7 @@ from playhead.analysis.linking.history import HistoryDigest, HistoryTurn, is_dis
 from playhead.analysis.linking.index import (
     STREAM_CLOSE_DELAY,
     TOOL_CALL_WINDOW,
-    Caller,
+    CallerClues,
     LinkIndex,
     LinkRecord,
     OpenCall,
@@ -155,11 +155,11 @@ def _unlinked_placement(exchange: Exchange, run: str | None) -> Placement:
     return Placement(run)
 
 
-def identify_caller(exchange: Exchange, prompt: Prompt) -> Caller:
+def identify_caller(exchange: Exchange, prompt: Prompt) -> CallerClues:
     """Tell who made a call. The user is the one that the call names, or else its `user` tag."""
     user, session = identify(exchange.labels, prompt)
     user = user or exchange.labels.tags.get("user")
-    return Caller(
+    return CallerClues(
         upstream=exchange.upstream,
         key_checksum=exchange.request.key_checksum,
         user=hash_strings("user", user) if user else b"",

@@ -21,7 +21,7 @@ from playhead.analysis.digests import hash_strings
 from playhead.analysis.linking.index import (
     STREAM_CLOSE_DELAY,
     TOOL_CALL_WINDOW,
-    Caller,
+    CallerClues,
     LinkIndex,
     OpenCall,
     argument_value_key,
@@ -54,7 +54,9 @@ class _Candidate(NamedTuple):
     tool_step: str
 
 
-def find_requested_call(index: LinkIndex, wire: WireFacts, caller: Caller, project: str, now: datetime) -> str | None:
+def find_requested_call(
+    index: LinkIndex, wire: WireFacts, caller: CallerClues, project: str, now: datetime
+) -> str | None:
     """Return the id of the tool step, in any run of a project, that this traffic most likely belongs to.
 
     The traffic must contain the call's longest argument. The response that asked for the call must have ended within

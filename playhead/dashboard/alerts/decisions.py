@@ -41,7 +41,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Reported:
+class ReportedState:
     """What an alert's notices have said so far."""
 
     state: NoticeState = "cleared"
@@ -76,7 +76,7 @@ class ChangeDetector:
         self._calm_since: datetime | None = None
         self._last_below: Measurement | None = None
 
-    def observe(self, measurement: Measurement, reported: Reported, time: datetime) -> AlertChange | None:
+    def observe(self, measurement: Measurement, reported: ReportedState, time: datetime) -> AlertChange | None:
         """Take the next measurement, and return the notice that is due, if any."""
         if measurement.level in (Level.ABOVE, Level.UNKNOWN) or reported.state == "cleared":
             self._calm_since = None
@@ -92,7 +92,7 @@ class ChangeDetector:
             return None
         return self._end(measurement, reported)
 
-    def _fire_if_news(self, measurement: Measurement, reported: Reported) -> AlertChange | None:
+    def _fire_if_news(self, measurement: Measurement, reported: ReportedState) -> AlertChange | None:
         if measurement.level is not Level.ABOVE:
             return None
         new_subjects = measurement.subjects - reported.subjects
@@ -108,7 +108,7 @@ class ChangeDetector:
             return hold
         return hold / 4
 
-    def _end(self, measurement: Measurement, reported: Reported) -> AlertChange | None:
+    def _end(self, measurement: Measurement, reported: ReportedState) -> AlertChange | None:
         below = self._last_below
         if measurement.level is Level.BELOW:
             return AlertChange("cleared", measurement)

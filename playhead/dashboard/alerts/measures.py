@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from playhead.analysis.digests import short_hash
 from playhead.analysis.formatting import format_cost, format_count, format_duration, format_percent, shorten
-from playhead.dashboard.alerts.decisions import Level, Measurement, Reported
+from playhead.dashboard.alerts.decisions import Level, Measurement, ReportedState
 from playhead.dashboard.row_links import RowLinks, format_time
 from playhead.schemas.alerts import AlertSettings
 from playhead.schemas.budgets import BudgetUse
 from playhead.store import alert_figures
-from playhead.store.alert_figures import CauseSighting, EndedCalls
+from playhead.store.alert_figures import CauseRuns, EndedCalls
 from playhead.store.call_filters import CallFilter
 from playhead.store.confinement import confine
 from playhead.store.database import Database
@@ -66,7 +66,7 @@ class _Calls(NamedTuple):
     """The calls that have been in flight for too long."""
 
 
-class Meter:
+class MetricReader:
     """Measures one alert's metric."""
 
     def __init__(self, alert: AlertSettings, list_budgets: BudgetLister) -> None:
@@ -75,7 +75,7 @@ class Meter:
         self._period = f"in the last {alert.window}"
         self._old_causes: set[str] = set()  # finding that a cause is old takes a look at all runs, so it is done once
 
-    def measure(self, database: Database, until: datetime, reported: Reported) -> Measurement:
+    def measure(self, database: Database, until: datetime, reported: ReportedState) -> Measurement:
         """Measure the window that ends at a time. Raises `StoreError` if the store cannot be read."""
         alert = self._alert
         since = until - alert.duration
@@ -217,7 +217,7 @@ class Meter:
         return self._compare(rate, scored, message, links.runs(score="failed" if failed else ""))
 
     def _measure_causes(
-        self, database: Database, wanted: RunFilter, since: datetime, reported: Reported
+        self, database: Database, wanted: RunFilter, since: datetime, reported: ReportedState
     ) -> Measurement:
         self._old_causes |= reported.past_subjects
         recent = alert_figures.list_recent_causes(database, wanted, since)
@@ -238,7 +238,7 @@ class Meter:
         level = Level.ABOVE if len(causes) > self._alert.threshold else Level.BELOW
         return Measurement(level, message, len(causes), path, frozenset(signatures))
 
-    def _measure_budgets(self, database: Database, reported: Reported) -> Measurement:
+    def _measure_budgets(self, database: Database, reported: ReportedState) -> Measurement:
         uses = self._list_budgets(confine(database, self._alert.project))
         if not uses:
             return Measurement(Level.NO_DATA, "No budget is set, or none has been used.", path="/budgets")
@@ -272,7 +272,7 @@ def _link_unanswered(calls: _Calls, abandoned: int) -> str:
     return links.runs(status="running", since="")
 
 
-def _describe_cause(cause: CauseSighting) -> str:
+def _describe_cause(cause: CauseRuns) -> str:
     """Name a cause without its message, which quotes a run. A notice outlasts the deletion of that run."""
     name = cause.kind.replace("_", " ")
     if cause.tool:

@@ -9,8 +9,8 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from playhead.analysis.digests import hash_strings
-from playhead.dashboard.alerts.decisions import AlertChange, ChangeDetector, Level, Measurement, Reported
-from playhead.dashboard.alerts.measures import BudgetLister, Meter, describe_rule
+from playhead.dashboard.alerts.decisions import AlertChange, ChangeDetector, Level, Measurement, ReportedState
+from playhead.dashboard.alerts.measures import BudgetLister, MetricReader, describe_rule
 from playhead.proxy.webhooks import WebhookQueue, escape_chat_markup
 from playhead.schemas.alerts import AlertNotice, AlertSettings, AlertStatus
 from playhead.schemas.exchange import new_id, now
@@ -32,10 +32,10 @@ class AlertWatch:
         self.alert = alert
         self.queue = queue
         self.dashboard_url = dashboard_url
-        self._meter = Meter(alert, list_budgets)
+        self._reader = MetricReader(alert, list_budgets)
         self._detector = ChangeDetector(alert)
         self._writer = new_id()
-        self._reported = Reported()
+        self._reported = ReportedState()
         self._status = self._describe(Measurement(Level.UNKNOWN, "It has not been evaluated yet."), checked_at=None)
 
     @property
@@ -52,7 +52,7 @@ class AlertWatch:
     def evaluate(self, database: ClickHouse, until: datetime) -> None:
         """Measure the window that ends at a time, and report a change. Raises `StoreError`."""
         history = self._read_history(database)
-        measurement = self._meter.measure(database, until, self._reported)
+        measurement = self._reader.measure(database, until, self._reported)
         change = self._detector.observe(measurement, self._reported, until)
         if change:
             number = history[-1].number + 1 if history else 1
@@ -79,7 +79,7 @@ class AlertWatch:
     def _read_history(self, database: ClickHouse) -> list[StoredNotice]:
         """Return the alert's latest notices, oldest first, and remember what they have said."""
         history = list_notices(database, _REMEMBERED_NOTICES, self.alert)[::-1]
-        self._reported = Reported.from_notices(stored.notice for stored in history)
+        self._reported = ReportedState.from_notices(stored.notice for stored in history)
         return history
 
     def _build_notice(self, notice_id: str, change: AlertChange) -> AlertNotice:

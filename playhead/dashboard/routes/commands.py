@@ -20,7 +20,7 @@ from playhead.dashboard.services import Services
 from playhead.formats.tape import max_tape_bytes
 from playhead.operations.catalog import Operation, find_operation
 from playhead.operations.local import LocalStore
-from playhead.operations.messages import MEDIA_TYPE, PATH, Message, write_message
+from playhead.operations.messages import MEDIA_TYPE, PATH, ReceivedBody, write_message
 from playhead.schemas.callers import Permission
 from playhead.store.database import Database
 
@@ -88,7 +88,7 @@ def _call(services: Services, operation: Operation, body: IO[bytes]) -> object:
     first, *_ = inspect.signature(operation).parameters
     types = get_type_hints(operation)
     try:
-        arguments = _read_arguments(Message(iter(functools.partial(body.read, _CHUNK_BYTES), b"")), operation)
+        arguments = _read_arguments(ReceivedBody(iter(functools.partial(body.read, _CHUNK_BYTES), b"")), operation)
     except (ValueError, TypeError) as error:
         raise HTTPException(422, f"the server does not understand this command: {str(error)[:200]}.") from None
 
@@ -98,7 +98,7 @@ def _call(services: Services, operation: Operation, body: IO[bytes]) -> object:
         return store.read(operation, **arguments)
 
 
-def _read_arguments(message: Message, operation: Operation) -> dict[str, Any]:
+def _read_arguments(message: ReceivedBody, operation: Operation) -> dict[str, Any]:
     """Return a message's arguments as the types that an operation takes. Raises ValueError or TypeError."""
     given = message.convert(message.value, dict[str, Any])
     inspect.signature(operation).bind(None, **given)

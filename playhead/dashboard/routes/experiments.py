@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from playhead.dashboard.routing import AppServices, RouteRegistry
 from playhead.evals.experiments.report import ExperimentReport, Recommendation, Trial
 from playhead.render.experiment_text import format_markdown
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.schemas.errors import NotFoundError
 from playhead.schemas.jsontext import replace_surrogates
 from playhead.store.read import get_report, list_reports
@@ -46,8 +46,8 @@ class ExperimentSummary(Struct, frozen=True):
     time: datetime | None = None
 
     @property
-    def spending(self) -> Spending:
-        return Spending(self.spent_usd, self.spent_at_least_usd)
+    def spending(self) -> TotalCost:
+        return TotalCost(self.spent_usd, self.spent_at_least_usd)
 
 
 class ExperimentList(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct, field
 
 from playhead.analysis.statistics import Interval
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.schemas.events import EventData
 
 Measure = Literal["check", "expected", "evaluators"]
@@ -288,8 +288,8 @@ class ExperimentReport(EventData, frozen=True, kw_only=True, omit_defaults=False
     """Every trial. The JSON API leaves this empty, and lists them under `/api/experiments/ID/trials`."""
 
     @property
-    def spending(self) -> Spending:
-        return Spending(self.spent_usd, self.spent_at_least_usd)
+    def spending(self) -> TotalCost:
+        return TotalCost(self.spent_usd, self.spent_at_least_usd)
 
     @property
     def exit_status(self) -> int:

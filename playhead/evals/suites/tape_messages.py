@@ -7,7 +7,7 @@ from playhead.analysis.conversation import read_conversation
 from playhead.analysis.formatting import format_call, format_count, shorten
 from playhead.analysis.word_diff import word_diff
 from playhead.formats.recording import Recording
-from playhead.replay.advice import Caller
+from playhead.replay.advice import ReplayCaller
 from playhead.replay.answers import UserTurn, split_user_turns
 from playhead.replay.matching.misses import (
     MISS_HINTS,
@@ -15,13 +15,13 @@ from playhead.replay.matching.misses import (
     Miss,
     abbreviate,
     changed_lines,
-    spell_remedy,
+    format_remedy,
     summarize_miss,
 )
 from playhead.replay.recordings import read_ended_run
 from playhead.schemas.settings import Config
 
-UPDATE_COMMANDS: dict[Caller, str] = {
+UPDATE_COMMANDS: dict[ReplayCaller, str] = {
     "pytest": "pytest --playhead-update",
     "vitest": "PLAYHEAD_RECORD=update npx vitest run",
 }
@@ -33,12 +33,12 @@ _MAX_OTHER_PATHS = 3
 _MAX_ANSWERS = 5
 
 
-def advise_update(caller: Caller) -> str:
+def advise_update(caller: ReplayCaller) -> str:
     """Say how to record a tape again."""
     return f"If the change is intended, record the tape again: {UPDATE_COMMANDS[caller]}"
 
 
-def explain_test_miss(miss: Miss, caller: Caller) -> str:
+def explain_test_miss(miss: Miss, caller: ReplayCaller) -> str:
     """Describe a miss in a few lines: the changed words, the lines that hold them, and one remedy."""
     details = []
     if miss.kind == "differs":
@@ -89,9 +89,9 @@ def _quote(words: str) -> str:
     return f'"{shorten(words, _MAX_QUOTED_LENGTH)}"'
 
 
-def _remedy(miss: Miss, caller: Caller) -> str:
+def _remedy(miss: Miss, caller: ReplayCaller) -> str:
     """Choose one remedy. A new tape would not cure a value that differs in every run, such as a time."""
-    if option := spell_remedy(miss, MISS_HINTS[caller]):
+    if option := format_remedy(miss, MISS_HINTS[caller]):
         return f"If this value varies between runs, add {option}."
     return advise_update(caller)
 

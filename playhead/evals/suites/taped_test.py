@@ -21,7 +21,7 @@ from playhead.evals.suites.tape_messages import (
 from playhead.formats.recording import Recording
 from playhead.formats.tape import check_tape_path, read_tape
 from playhead.journal.writer import JournalWriter
-from playhead.replay.advice import Caller
+from playhead.replay.advice import ReplayCaller
 from playhead.replay.agent import ActiveReplay, CommandAgent
 from playhead.replay.matching.unmatched_paths import describe_unmatched_path, find_unmatched_paths
 from playhead.replay.mocks import mocks_from
@@ -38,7 +38,7 @@ from playhead.session.terminal import to_system_text
 RecordMode = Literal["none", "update", "all"]
 """Which tapes are recorded: none, those that are missing or whose test fails, or all."""
 
-_REDIRECT_ADVICE: dict[Caller, str] = {
+_REDIRECT_ADVICE: dict[ReplayCaller, str] = {
     "pytest": "Let the client take its base_url from the environment",
     "vitest": "Import playhead/vitest before the client is created. Let the client take its URL from the environment",
 }
@@ -71,7 +71,7 @@ class TapedTest:
         file: Path,
         node_id: str,
         mode: RecordMode,
-        caller: Caller,
+        caller: ReplayCaller,
         /,
         tape: str | os.PathLike[str] | None = None,
         *,

@@ -1,7 +1,7 @@
 """Serves the recorded tests of one Vitest worker, for `playhead/vitest` in the npm package.
 
 The worker starts this as `playhead vitest-helper`, and each writes one JSON object per line to the other. The helper
-speaks first, with a `Greeting`. Then each test sends `StartTest`, `JudgeTest` and `FinishTest`, and waits for the
+speaks first, with a `WorkerSetup`. Then each test sends `StartTest`, `JudgeTest` and `FinishTest`, and waits for the
 `HelperReply` to each. The helper ends when its input does.
 """
 
@@ -22,7 +22,7 @@ from playhead.schemas.errors import PlayheadError
 _PROTOCOL_VERSION = 1
 
 
-class Greeting(Struct, frozen=True):
+class WorkerSetup(Struct, frozen=True):
     """What the worker needs before its first test."""
 
     version: int
@@ -185,6 +185,6 @@ def serve_vitest() -> None:
     with SharedTestResources() as resources:
         helper = VitestHelper(resources)
         resources.callback(helper.close)
-        send(Greeting(_PROTOCOL_VERSION, str(Path(preload.__file__).with_name("playhead_network_guard.cjs"))))
+        send(WorkerSetup(_PROTOCOL_VERSION, str(Path(preload.__file__).with_name("playhead_network_guard.cjs"))))
         for line in sys.stdin.buffer:
             send(helper.answer(decoder.decode(line)))

@@ -30,7 +30,7 @@ from playhead.evals.why.fix_report import (
 from playhead.evals.why.results import ReplayTally, ScoredReplay
 from playhead.evals.why.runner import ReplaySeries, ScoredReplayRunner, ScoringOptions, ScoringSession
 from playhead.formats.recording import Recording
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.turns import RecordedTurn, read_turns
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
@@ -85,7 +85,7 @@ class FixProgress(NamedTuple):
 
     done: int
     total: int
-    spending: Spending
+    spending: TotalCost
 
     @property
     def text(self) -> str:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from playhead.analysis.formatting import format_count, format_list
 from playhead.analysis.statistics import Interval, wilson_interval
 from playhead.evals.why.results import ReplayTally, ScoredReplay
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 
 FixVerdict = Literal["helps", "harms", "not_established"]
 SimilarResult = Literal["passes", "broken", "unclear", "unchecked"]
@@ -94,8 +94,8 @@ class FixReport(Struct, frozen=True, kw_only=True):
     """What limits the result, and what to do about it."""
 
     @property
-    def spending(self) -> Spending:
-        return Spending(self.spent_usd, self.spent_at_least_usd)
+    def spending(self) -> TotalCost:
+        return TotalCost(self.spent_usd, self.spent_at_least_usd)
 
     @property
     def exit_status(self) -> int:

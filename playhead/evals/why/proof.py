@@ -16,7 +16,7 @@ from playhead.evals.why.results import ScoredReplay
 from playhead.evals.why.runner import ReplaySeries, ScoredReplayRunner, ScoringOptions, ScoringSession
 from playhead.evals.why.search import StepSearch
 from playhead.formats.recording import Recording
-from playhead.replay.budget import Spending
+from playhead.replay.budget import TotalCost
 from playhead.replay.engine.costs import CostEstimate, sum_estimates
 from playhead.replay.engine.turns import read_turns
 from playhead.replay.options import ReplayContext, ReplayOptions
@@ -63,7 +63,7 @@ class ProofProgress(Struct, frozen=True, kw_only=True):
     """How many replays have ended."""
     calls: int
     """The live model calls of those replays."""
-    spending: Spending
+    spending: TotalCost
     """What the proof has cost so far."""
     step: int | None
     """The number of the model step that most likely decided the failure. Null if most likely none did."""
@@ -109,8 +109,8 @@ class Proof(Struct, frozen=True, kw_only=True):
     """The part of that cost which is known."""
 
     @property
-    def spending(self) -> Spending:
-        return Spending(self.spent_usd, self.spent_at_least_usd)
+    def spending(self) -> TotalCost:
+        return TotalCost(self.spent_usd, self.spent_at_least_usd)
 
 
 class Prover:

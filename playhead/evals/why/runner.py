@@ -42,11 +42,11 @@ from playhead.journal.writer import JournalWriter
 from playhead.proxy.admission import LocalServer
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.replay.answers import has_finished
-from playhead.replay.budget import BUDGET_SPENT, ReservingBudget, Spending
+from playhead.replay.budget import BUDGET_SPENT, ReservingBudget, TotalCost
 from playhead.replay.engine.costs import CallEstimate, CostEstimate, sum_estimates
 from playhead.replay.engine.engine import live_config
 from playhead.replay.options import RECORDED, ReplayContext, ReplayOptions
-from playhead.replay.progress_file import SpendingLedger
+from playhead.replay.progress_file import ProgressLedger
 from playhead.replay.recordings import with_recorded_rules
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.runs import WHY_TAG
@@ -118,14 +118,14 @@ class ScoredReplayRunner:
             self.criteria.evaluators,
         )
         self._saved = SavedReplays(path, options.fresh)
-        self._ledger = SpendingLedger(path)
+        self._ledger = ProgressLedger(path)
 
     @property
     def id(self) -> str:
         """The work's id, which its replays have as the tag `why`."""
         return self._saved.id
 
-    def spending(self, is_running: bool = False) -> Spending:
+    def spending(self, is_running: bool = False) -> TotalCost:
         """Return what the work has cost. While it `is_running`, its calls in flight do not count yet."""
         return self._ledger.spending(is_running)
 

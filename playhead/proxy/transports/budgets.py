@@ -19,8 +19,8 @@ from datetime import date
 from msgspec.structs import replace
 
 from playhead.analysis.budgets import (
-    CallEstimate,
     Charge,
+    HighestCost,
     charge_call,
     describe_spent_budget,
     describe_unpriced_call,
@@ -95,7 +95,7 @@ class BudgetedCall:
     config: Config
     budgets: list[AccountBudget] = field(default_factory=list)
     """Its key, project and end user. Each is charged, even without a budget, since it may get one later."""
-    estimate: CallEstimate | None = None
+    estimate: HighestCost | None = None
     day: date | None = None
     """The day that it counts towards. None until the call is admitted."""
     unseen_usd: float = 0.0

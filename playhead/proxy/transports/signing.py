@@ -41,7 +41,7 @@ SHARED_VARIABLE = "PLAYHEAD_SERVER_IS_SHARED"
 _Result = TypeVar("_Result")
 
 
-class Callers(enum.Enum):
+class ProxyAudience(enum.Enum):
     """Who can call a proxy."""
 
     COMMAND = enum.auto()
@@ -55,9 +55,9 @@ class Callers(enum.Enum):
 class BedrockSigner:
     """Makes calls to Bedrock ready to be sent. Other calls pass without any wait."""
 
-    def __init__(self, environment: Mapping[str, str], callers: Callers) -> None:
+    def __init__(self, environment: Mapping[str, str], callers: ProxyAudience) -> None:
         self._environment = environment
-        self._callers = Callers.TEAM if environment.get(SHARED_VARIABLE) else callers
+        self._callers = ProxyAudience.TEAM if environment.get(SHARED_VARIABLE) else callers
         self._profiles: dict[str, AwsProfile] = {}
         self._has_named_profile = False
         # With a thread of its own, a slow renewal of credentials holds up only Bedrock's calls, and happens only once.
@@ -100,16 +100,16 @@ class BedrockSigner:
             self._profiles[name] = AwsProfile(name, self._environment)
         return self._profiles[name]
 
-    def _find_callers(self, call: PreparedCall) -> Callers:
+    def _find_callers(self, call: PreparedCall) -> ProxyAudience:
         if call.settings.is_recorded_elsewhere:  # It comes from the owner's own `playhead run`.
-            return Callers.COMMAND
+            return ProxyAudience.COMMAND
         return self._callers
 
     def _check_caller(self, call: PreparedCall) -> None:
         """Raise `SigningError` if the caller may not use this proxy's AWS identity at all."""
         if get_header(call.exchange.request.headers, own_headers.GUEST):
             raise SigningError(f"this proxy belongs to another user, and signs only that user's calls. {HOW_TO_SHARE}")
-        if self._find_callers(call) is Callers.TEAM and not _get_upstream(call).aws_profile:
+        if self._find_callers(call) is ProxyAudience.TEAM and not _get_upstream(call).aws_profile:
             raise SigningError(
                 "this server is shared, so it does not sign calls with its own AWS credentials. Use a Bedrock API key "
                 f"in AWS_BEARER_TOKEN_BEDROCK. Or, to let every caller use them, {_advise_on_profile(call)}"
@@ -119,7 +119,7 @@ class BedrockSigner:
         """Return the request to send, and the secrets that must stay out of its record. This may block."""
         key = self._environment.get(aws.API_KEY_VARIABLE, "").strip()
         is_for_models = call.api or _is_bedrock(call)
-        if key and self._callers is Callers.COMMAND and is_for_models and not _get_upstream(call).aws_profile:
+        if key and self._callers is ProxyAudience.COMMAND and is_for_models and not _get_upstream(call).aws_profile:
             return _with_authorization(call.outgoing, (("authorization", f"Bearer {key}"),)), [key]
         return self._sign(call)
 
@@ -145,7 +145,7 @@ class BedrockSigner:
             return
         # With SSO or a role, the command and Playhead each get their own temporary keys for the same profile.
         are_temporary = credentials.is_renewed and get_header(call.request.headers, "x-amz-security-token")
-        if not (are_temporary and self._find_callers(call) is Callers.COMMAND and _is_bedrock(call)):
+        if not (are_temporary and self._find_callers(call) is ProxyAudience.COMMAND and _is_bedrock(call)):
             raise SigningError(
                 "the call was signed with other AWS credentials than Playhead has, and Playhead can sign only with its "
                 "own. Start it with the agent's AWS_PROFILE or AWS_ACCESS_KEY_ID. Or, to use its own for every call, "

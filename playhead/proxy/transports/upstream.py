@@ -30,7 +30,7 @@ from playhead.proxy.transports.base import (
     UnreachableError,
     UpstreamRequest,
 )
-from playhead.proxy.transports.signing import BedrockSigner, Callers
+from playhead.proxy.transports.signing import BedrockSigner, ProxyAudience
 from playhead.schemas import headers as own_headers
 from playhead.schemas.exchange import get_header
 from playhead.schemas.keys import KEY_PREFIX
@@ -77,7 +77,7 @@ class UpstreamTransport:
         self,
         local_server: LocalServer | None = None,
         environment: Mapping[str, str] | None = None,
-        callers: Callers = Callers.COMMAND,
+        callers: ProxyAudience = ProxyAudience.COMMAND,
     ) -> None:
         if environment is None:
             environment = dict(os.environ)

@@ -78,7 +78,7 @@ _BATCH_SIZE_WITH_CONTENT = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Span:
+class OutgoingSpan:
     """A finished span, ready to be sent."""
 
     key: str
@@ -120,7 +120,7 @@ class SpanSender:
         span_id = _derive_id("span", get_root_key(run), size=8)
         return SpanContext(trace_id, span_id, is_remote=False, trace_flags=TraceFlags(flags))
 
-    def send(self, span: Span, parent: SpanContext) -> SpanContext:
+    def send(self, span: OutgoingSpan, parent: SpanContext) -> SpanContext:
         """Queue a span and return its context. To send a run's root span, pass its own context as the parent."""
         self._ids.trace_id = parent.trace_id
         self._ids.span_id = _derive_id("span", span.key, size=8)
@@ -297,7 +297,7 @@ class SpanBuilder:
         error = None
         if run.status == "failed":
             error = self._get_error_text(run.cause) or ""
-        span = Span(
+        span = OutgoingSpan(
             key=get_root_key(run.id),
             name="invoke_workflow",
             kind=SpanKind.INTERNAL,
@@ -344,7 +344,7 @@ class SpanBuilder:
         else:
             self.sender.send(self._build_traffic_span(tool_steps.get(step.id, step), exchange, rpc), parent)
 
-    def _build_model_span(self, step: Step, exchange: Exchange, stored: StoredBatch) -> Span:
+    def _build_model_span(self, step: Step, exchange: Exchange, stored: StoredBatch) -> OutgoingSpan:
         attributes = conventions.describe_model_call(step, exchange)
         if self._include_content:
             attributes |= conventions.describe_model_content(step, stored.get_prompt(step.run, step.id))
@@ -359,7 +359,7 @@ class SpanBuilder:
             end = start + timedelta(milliseconds=attempt.latency_ms or 0)
             if index == len(step.attempts) - 1:
                 end = step.ended_at
-            span = Span(
+            span = OutgoingSpan(
                 key=f"{step.id} attempt {index}",
                 name=f"attempt {attempt.target}",
                 kind=SpanKind.CLIENT,
@@ -370,7 +370,7 @@ class SpanBuilder:
             )
             self.sender.send(span, parent)
 
-    def _build_unrecorded_tool_span(self, step: Step, reported_at: datetime) -> Span:
+    def _build_unrecorded_tool_span(self, step: Step, reported_at: datetime) -> OutgoingSpan:
         """Build the span of a tool call that only the history shows.
 
         It lasts from the response that asked for the call to the request that reported its result.
@@ -379,7 +379,7 @@ class SpanBuilder:
         span = self._build_step_span(step, f"execute_tool {step.tool.name}", self._describe_tool(step))
         return dataclasses.replace(span, kind=SpanKind.INTERNAL, end=reported_at)
 
-    def _build_traffic_span(self, step: Step, exchange: Exchange, rpc: mcp.Rpc | None) -> Span:
+    def _build_traffic_span(self, step: Step, exchange: Exchange, rpc: mcp.Rpc | None) -> OutgoingSpan:
         """Build the span of one MCP, HTTP or hook exchange. A tool call with several exchanges gets a span for each."""
         attributes = self._describe_tool(step)
         if step.rpc:
@@ -390,8 +390,8 @@ class SpanBuilder:
         kind = SpanKind.INTERNAL if step.method == HOOK else SpanKind.CLIENT
         return dataclasses.replace(span, key=exchange.id, kind=kind, start=exchange.started_at)
 
-    def _build_step_span(self, step: Step, name: str, attributes: Attributes) -> Span:
-        return Span(
+    def _build_step_span(self, step: Step, name: str, attributes: Attributes) -> OutgoingSpan:
+        return OutgoingSpan(
             key=step.id,
             name=name,
             kind=SpanKind.CLIENT,
@@ -410,7 +410,7 @@ class SpanBuilder:
         return attributes
 
     def _get_error_text(self, error: Fault | AttemptError | Finding | None) -> str | None:
-        """Return the value for `Span.error`. A message counts as content, because it may quote the prompt."""
+        """Return the value for `OutgoingSpan.error`. A message counts as content, because it may quote the prompt."""
         if error is None:
             return None
         if not self._include_content:

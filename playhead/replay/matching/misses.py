@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct
 
-from playhead.replay.advice import Caller
+from playhead.replay.advice import ReplayCaller
 from playhead.replay.matching.json_paths import child_path
 from playhead.schemas.marks import REDACTED
 
@@ -103,7 +103,7 @@ VITEST_HINTS = MissHints(
     alternative="To record the tape again, run with PLAYHEAD_RECORD=update.",
     if_intended="run with PLAYHEAD_RECORD=update to record the tape again",
 )
-MISS_HINTS: dict[Caller, MissHints] = {
+MISS_HINTS: dict[ReplayCaller, MissHints] = {
     "command": COMMAND_HINTS,
     "suite": SUITE_HINTS,
     "pytest": PYTEST_HINTS,
@@ -142,7 +142,7 @@ def explain_miss(miss: Miss, hints: MissHints = COMMAND_HINTS) -> str:
 
 
 def _advise(miss: Miss, hints: MissHints) -> str:
-    remedy = spell_remedy(miss, hints)
+    remedy = format_remedy(miss, hints)
     if remedy:
         return f"If this is expected, add {remedy}. {hints.alternative}"
     if miss.new_upstream:
@@ -151,7 +151,7 @@ def _advise(miss: Miss, hints: MissHints) -> str:
     return f"If the change is intended, {hints.if_intended}."
 
 
-def spell_remedy(miss: Miss, hints: MissHints = COMMAND_HINTS) -> str | None:
+def format_remedy(miss: Miss, hints: MissHints = COMMAND_HINTS) -> str | None:
     """Write what makes the request match, to follow the word "add". Return None if nothing should be ignored."""
     if miss.tool and miss.path.startswith("objects."):
         attribute = re.sub(r"\[\d+\]", "", miss.path.removeprefix("objects."))
@@ -170,7 +170,7 @@ def distinct_misses(misses: Iterable[Miss]) -> list[Miss]:
     """Leave out a client's retries: the misses that have the same first difference, or the same remedy, as another."""
     distinct: dict[object, Miss] = {}
     for miss in misses:
-        what_differs = spell_remedy(miss) or (miss.recorded, miss.received)
+        what_differs = format_remedy(miss) or (miss.recorded, miss.received)
         distinct.setdefault((miss.kind, miss.step, miss.path, what_differs), miss)
     return list(distinct.values())
 

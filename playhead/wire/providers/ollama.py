@@ -128,7 +128,7 @@ def _parse_usage(document: Json) -> Usage:
     )
 
 
-def _name_context(context: Any) -> str | None:
+def _context_id(context: Any) -> str | None:
     """Make an id of generate's `context`: the tokens of a response, which a client sends back to continue from it."""
     if not as_list(context):
         return None
@@ -198,7 +198,7 @@ class OllamaProvider(Provider):
         for event in events:
             document |= event
         return ModelResponse(
-            id=_name_context(document.get("context")),
+            id=_context_id(document.get("context")),
             model=optional_str(document.get("model")),
             message=_join_output(events),
             finish_reason=optional_str(document.get("done_reason")),
@@ -265,7 +265,7 @@ class OllamaGenerateProvider(OllamaProvider):
         self, request: Request, fields: Json, messages: tuple[Message, ...], tools: tuple[Tool, ...]
     ) -> Prompt:
         prompt = super().build_prompt(request, fields, messages, tools)
-        return replace(prompt, continues=_name_context(fields.get("context")))
+        return replace(prompt, continues=_context_id(fields.get("context")))
 
     def describe_unrecorded_context(self, body: Json) -> str | None:
         if body.get("context"):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from playhead.dashboard.alerts.decisions import ChangeDetector, Level, Measurement, Reported
+from playhead.dashboard.alerts.decisions import ChangeDetector, Level, Measurement, ReportedState
 from playhead.schemas.alerts import AlertSettings
 
 MEASUREMENTS = {
@@ -25,7 +25,7 @@ def follow(course):
     notices = []
     for step, character in enumerate(course):
         time = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=10 * step)
-        if change := detector.observe(MEASUREMENTS[character], Reported.from_notices(notices), time):
+        if change := detector.observe(MEASUREMENTS[character], ReportedState.from_notices(notices), time):
             notices.append(SimpleNamespace(state=change.state, **vars(change.measurement)))
     return notices
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from playhead.proxy import aws
 from playhead.proxy.settings import Settings
 from playhead.proxy.transports.base import PreparedCall, UpstreamRequest
-from playhead.proxy.transports.signing import Callers
+from playhead.proxy.transports.signing import ProxyAudience
 from playhead.proxy.transports.upstream import UpstreamTransport
 from playhead.schemas.exchange import Request
 from playhead.schemas.headers import GUEST
@@ -47,7 +47,7 @@ def signed_by(access_key, region="eu-west-3", service="bedrock"):
 def start(start_proxy, upstream):
     """Start a proxy and a Bedrock behind it."""
 
-    def start(callers=Callers.OWNER, environment=ACCOUNT, answer=bedrock, settings="", **more):
+    def start(callers=ProxyAudience.OWNER, environment=ACCOUNT, answer=bedrock, settings="", **more):
         server = upstream(answer)
         config = config_of(settings, bedrock={"url": server.url} | more, other={"url": upstream(model).url})
         return start_proxy(config, upstream=UpstreamTransport(None, environment, callers)), server
@@ -77,11 +77,11 @@ def test_the_owners_call_is_signed_again_for_its_own_region(start):
 @pytest.mark.parametrize(
     ("callers", "headers", "reason"),
     [
-        (Callers.OWNER, signed_by("ANOTHERKEY"), "other AWS credentials"),
-        (Callers.COMMAND, signed_by("ANOTHERKEY"), "other AWS credentials"),
-        (Callers.TEAM, signed_by(ACCESS_KEY), "this server is shared"),
-        (Callers.OWNER, signed_by(ACCESS_KEY) | {GUEST: "1"}, "belongs to another user"),
-        (Callers.OWNER, signed_by(ACCESS_KEY, region="example.com"), "is not an AWS region"),
+        (ProxyAudience.OWNER, signed_by("ANOTHERKEY"), "other AWS credentials"),
+        (ProxyAudience.COMMAND, signed_by("ANOTHERKEY"), "other AWS credentials"),
+        (ProxyAudience.TEAM, signed_by(ACCESS_KEY), "this server is shared"),
+        (ProxyAudience.OWNER, signed_by(ACCESS_KEY) | {GUEST: "1"}, "belongs to another user"),
+        (ProxyAudience.OWNER, signed_by(ACCESS_KEY, region="example.com"), "is not an AWS region"),
     ],
 )
 def test_the_proxys_identity_is_not_lent(start, callers, headers, reason):
@@ -99,7 +99,7 @@ def test_any_other_call_passes_as_it_is(start, headers):
 
 
 def test_a_profile_in_the_settings_signs_for_the_team_but_not_for_a_guest(start):
-    proxy, _ = start(Callers.TEAM, ACCOUNT | {"AWS_REGION": "us-west-2"}, aws_profile="default")
+    proxy, _ = start(ProxyAudience.TEAM, ACCOUNT | {"AWS_REGION": "us-west-2"}, aws_profile="default")
     callers = [signed_by("ANOTHERKEY"), {}, {GUEST: "1"}]
     assert [proxy.post(PATH, QUESTION, headers).status for headers in callers] == [200, 200, 403]
 
@@ -111,7 +111,7 @@ def test_a_route_to_bedrock_is_signed_without_the_callers_key(start):
 
 
 def test_a_shared_server_does_not_sign_for_a_route(start):
-    proxy, server = start(Callers.TEAM, ACCOUNT | {"AWS_REGION": "us-west-2"}, settings=ROUTE)
+    proxy, server = start(ProxyAudience.TEAM, ACCOUNT | {"AWS_REGION": "us-west-2"}, settings=ROUTE)
     proxy.post(PATH.replace("bedrock", "other"), QUESTION)
     assert [seen.headers["authorization"] for seen in server.seen] == [None]
 
@@ -141,7 +141,7 @@ def test_other_calls_go_on_while_credentials_are_renewed(start, monkeypatch):
         return fresh_keys()
 
     renewed_credentials(monkeypatch, renew)
-    proxy, _ = start(Callers.COMMAND, {})
+    proxy, _ = start(ProxyAudience.COMMAND, {})
     waiting = proxy.begin(PATH, QUESTION, signed_by("COMMANDSOWN"))
     assert has_begun.wait(PATIENCE)
     assert proxy.post("/other/chat/completions", question()).status == 200
@@ -152,7 +152,7 @@ def test_other_calls_go_on_while_credentials_are_renewed(start, monkeypatch):
 
 def test_serve_does_not_take_temporary_keys_for_its_own(start, monkeypatch):
     renewed_credentials(monkeypatch, fresh_keys)
-    proxy, _ = start(Callers.OWNER, {})
+    proxy, _ = start(ProxyAudience.OWNER, {})
     assert [proxy.post(PATH, QUESTION, signed_by(key)).status for key in ("ANOTHERKEY", "RENEWED")] == [403, 200]
 
 

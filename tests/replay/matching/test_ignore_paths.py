@@ -6,7 +6,7 @@ import pytest
 
 from playhead.replay.matching.calls import RecordedCall
 from playhead.replay.matching.matcher import Matcher
-from playhead.replay.matching.misses import MISS_HINTS, distinct_misses, explain_miss, spell_remedy
+from playhead.replay.matching.misses import MISS_HINTS, distinct_misses, explain_miss, format_remedy
 from playhead.replay.matching.normal_form import compile_ignores
 from playhead.replay.matching.unmatched_paths import find_unmatched_paths
 from playhead.schemas.errors import PlayheadError
@@ -87,8 +87,8 @@ def paste(remedy):
 )
 def test_a_pasted_remedy_works_for_this_run_and_the_next_and_hides_no_real_change(build):
     miss = miss_of(build(1), build(2))
-    assert f"add {spell_remedy(miss)}. " in explain_miss(miss)
-    options = paste(spell_remedy(miss))
+    assert f"add {format_remedy(miss)}. " in explain_miss(miss)
+    options = paste(format_remedy(miss))
     assert miss_of(build(1), build(2), *options) is None
     assert miss_of(build(1), build(3), *options) is None
 
@@ -118,8 +118,8 @@ def test_a_real_change_gets_no_advice_to_ignore_it(received):
 def test_each_caller_gets_the_remedy_in_its_own_syntax():
     miss = miss_of(stamped(1, "pid=1", seed=1), stamped(2, "pid=2", seed=2))
     paths = "['messages[*].meta.time', 'seed']"
-    assert spell_remedy(miss, MISS_HINTS["suite"]) == f"ignore = ['{miss.ignore}'] and ignore_paths = {paths}"
-    assert spell_remedy(miss, MISS_HINTS["pytest"]) == f"ignore=[r'{miss.ignore}'], ignore_paths={paths}"
+    assert format_remedy(miss, MISS_HINTS["suite"]) == f"ignore = ['{miss.ignore}'] and ignore_paths = {paths}"
+    assert format_remedy(miss, MISS_HINTS["pytest"]) == f"ignore=[r'{miss.ignore}'], ignore_paths={paths}"
 
 
 def test_a_retry_with_a_fresh_time_is_the_same_miss_but_another_request_is_not():

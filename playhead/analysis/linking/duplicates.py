@@ -1,4 +1,4 @@
-"""Recognizes *twins*: two reports of one call, which must become one step and be priced once.
+"""Recognizes *duplicates*: two reports of one call, which must become one step and be priced once.
 
 A call may pass through the proxy and also come as a span. It may also come as two spans, one from a framework and one
 from the SDK beneath it. The ids of the two responses decide, if both reports have an id. Otherwise nothing that both
@@ -89,7 +89,7 @@ class ReportedCalls:
             bisect.insort(self._by_start, span, key=_get_start)
             self._longest = max(self._longest, span.ended_at - span.started_at)
 
-    def find_twin(self, span: Span) -> str | None:
+    def find_duplicate(self, span: Span) -> str | None:
         """Return the step of a call that this span reports too, if there is one."""
         first = bisect.bisect_left(self._by_start, span.started_at - self._longest - _NESTING_TOLERANCE, key=_get_start)
         last = bisect.bisect_right(self._by_start, span.ended_at + _NESTING_TOLERANCE, key=_get_start)
@@ -104,7 +104,9 @@ def _get_start(span: Span) -> datetime:
     return span.started_at
 
 
-def rank_proxied_twins(span: Span, calls: Sequence[ProxiedCall], runs: Collection[str] | None) -> list[ProxiedCall]:
+def rank_proxied_duplicates(
+    span: Span, calls: Sequence[ProxiedCall], runs: Collection[str] | None
+) -> list[ProxiedCall]:
     """List the proxied calls that a span may report, best first. `runs` are those of its trace, or None for any."""
     digest = span.call
     assert digest
