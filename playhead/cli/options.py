@@ -74,7 +74,6 @@ ProjectOption = Annotated[str, typer.Option("--project", metavar="NAME", help="O
 CursorOption = Annotated[
     str, typer.Option(metavar="NEXT", help="List the next page. The previous page prints the value to give.")
 ]
-LimitOption = Annotated[int, typer.Option(metavar="N", help="Print at most this many rows.")]
 
 IgnoreOption = Annotated[
     Repeated,

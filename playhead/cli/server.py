@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from playhead.cli.options import ListenFlags
 from playhead.cli.signals import handle_stop_signals
 from playhead.config.home import Home
+from playhead.config.polling import poll_in_thread
 from playhead.dashboard.launch import ProxyStatus, RecorderProcess, StartupMessage
 from playhead.formats.files import MAX_TEXT_FILE_BYTES
 from playhead.journal.folder import try_lock
@@ -235,22 +236,15 @@ class SettingsReloader:
     @contextlib.contextmanager
     def watch(self, apply: Callable[[Config], None]) -> Iterator[None]:
         """Poll the files in a thread for as long as the context lasts."""
-        stopping = threading.Event()
 
-        def poll_until_stopped() -> None:
-            while not stopping.wait(_RELOAD_POLL_SECONDS):
-                try:
-                    self.poll(apply)
-                except Exception:
-                    log.exception("could not reload the settings. %s", _SETTINGS_KEPT)
+        def poll_and_log_errors() -> None:
+            try:
+                self.poll(apply)
+            except Exception:
+                log.exception("could not reload the settings. %s", _SETTINGS_KEPT)
 
-        thread = threading.Thread(target=poll_until_stopped, name="reloader", daemon=True)
-        thread.start()
-        try:
+        with poll_in_thread(poll_and_log_errors, _RELOAD_POLL_SECONDS, "reloader"):
             yield
-        finally:
-            stopping.set()
-            thread.join()
 
     def poll(self, apply: Callable[[Config], None]) -> None:
         """Apply a change once two polls agree on it. At the first, an editor may be halfway through saving."""

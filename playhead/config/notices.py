@@ -13,7 +13,7 @@ from typing import Any
 from playhead.config.validate import VARIABLE_NAME, suggest_name
 from playhead.schemas.alerts import AlertSettings, parse_window
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.projects import NAME_PATTERN
+from playhead.schemas.projects import is_project_name
 from playhead.schemas.runs import EXPERIMENT_TAG, JUDGE_TAG, JUDGED_RUN_TAG, TRIAL_TAG
 from playhead.schemas.settings import Config, HandoffSettings
 from playhead.schemas.urls import is_http_url
@@ -101,7 +101,7 @@ def _window_problems(alert: AlertSettings) -> Iterator[str]:
 
 
 def _scope_problems(alert: AlertSettings) -> Iterator[str]:
-    if alert.project and not re.fullmatch(NAME_PATTERN, alert.project):
+    if alert.project and not is_project_name(alert.project):
         yield "has a project that cannot exist. A project's name has up to 40 lower-case letters, digits, - and _."
     if alert.evaluator and alert.metric != "fail_rate":
         yield 'has evaluator, which goes only with metric = "fail_rate". Remove it.'

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 
 from playhead.config.home import Home
 from playhead.config.key_file import FileVersion, KeyFile
+from playhead.config.polling import poll_in_thread
 from playhead.journal.credentials import KEY_HEADERS
 from playhead.schemas.errors import PlayheadError
 from playhead.schemas.exchange import Request
@@ -64,19 +65,8 @@ class KeyRing:
     @contextlib.contextmanager
     def watch(self) -> Iterator[Self]:
         """Refresh the keys in a thread for as long as the context lasts."""
-        stopping = threading.Event()
-
-        def refresh_until_stopped() -> None:
-            while not stopping.wait(_POLL_SECONDS):
-                self.refresh()
-
-        thread = threading.Thread(target=refresh_until_stopped, name="keys", daemon=True)
-        thread.start()
-        try:
+        with poll_in_thread(self.refresh, _POLL_SECONDS, "keys"):
             yield self
-        finally:
-            stopping.set()
-            thread.join()
 
 
 def has_playhead_key(request: Request) -> bool:

@@ -17,9 +17,14 @@ _SHORT_ID_LENGTH = 8
 _PREFIX = re.compile(rf"@({NAME_PATTERN}):")
 
 
+def is_project_name(name: str) -> bool:
+    """Whether a project can have this name."""
+    return re.fullmatch(NAME_PATTERN, name) is not None
+
+
 def check_project_name(name: str) -> None:
     """Raise PlayheadError if this cannot be a project's name."""
-    if not re.fullmatch(NAME_PATTERN, name):
+    if not is_project_name(name):
         raise PlayheadError(
             f"'{name[:60]}' cannot be a project's name. Use up to 40 lower-case letters, digits, - and _, such as shop."
         )

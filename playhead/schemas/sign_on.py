@@ -1,13 +1,12 @@
 """The settings for single sign-on through a reverse proxy."""
 
 import ipaddress
-import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from playhead.schemas.projects import NAME_PATTERN
+from playhead.schemas.projects import is_project_name
 
 ALL_PROJECTS = "*"
 
@@ -60,7 +59,7 @@ class SignOnSettings(Struct, frozen=True):
             yield "sign_on.groups is empty, so nobody could sign on. Add a [[sign_on.groups]]."
         for number, group in enumerate(self.groups, 1):
             setting = f"sign_on.groups[{number}]"
-            if group.project != ALL_PROJECTS and not re.fullmatch(NAME_PATTERN, group.project):
+            if group.project != ALL_PROJECTS and not is_project_name(group.project):
                 yield f'{setting}.project cannot be a project\'s name. Use one such as "shop", or "*" for all.'
             if self.groups_separator in group.name:
                 yield f"{setting}.name holds the groups_separator, so it would never match. Change one of them."

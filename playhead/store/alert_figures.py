@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from playhead.schemas.stats import CallFigures
 from playhead.store.call_filters import MODEL_OUTCOMES, CallFilter, listed_calls
-from playhead.store.database import Database, TableFilters, from_microseconds, to_microseconds
+from playhead.store.database import Database, TableFilters, from_microseconds, sql_time, to_microseconds
 from playhead.store.filters import ALL_MODEL_CALLS, CALLS_IN_FLIGHT, CURRENT_CAUSE, START, RunFilter, parse_time
 from playhead.store.run_filters import listed_runs
 from playhead.store.stats import FIGURES, IS_BILLED, parse_figures
@@ -143,4 +143,4 @@ def _keep_calls_since(time: datetime) -> TableFilters:
 
 def _is_since(time: datetime) -> str:
     """Return a condition on `ts` itself, by which ClickHouse can skip older parts without reading them."""
-    return f"ts >= fromUnixTimestamp64Micro(toInt64({to_microseconds(time)}), 'UTC')"
+    return f"ts >= {sql_time(time)}"

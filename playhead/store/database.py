@@ -293,6 +293,11 @@ def to_microseconds(time: datetime) -> int:
     return (time - _EPOCH) // timedelta(microseconds=1)
 
 
+def sql_time(time: datetime) -> str:
+    """Write a time as an SQL expression. A time before the Unix epoch becomes the epoch."""
+    return f"fromUnixTimestamp64Micro(toInt64({max(0, to_microseconds(time))}), 'UTC')"
+
+
 def from_microseconds(microseconds: int) -> datetime:
     """Convert microseconds since the Unix epoch to a time in UTC."""
     return _EPOCH + timedelta(microseconds=microseconds)

@@ -65,7 +65,7 @@ def list_runs_within(database: Database, wanted: RunFilter, seconds: float) -> t
     The second result is how far back the search had looked when it gave up, or None if it finished.
     """
     result = _find_ids(database, wanted, listed_runs(wanted), wanted.limit + 1, seconds)
-    return load_page(database, result.ids, wanted.limit), result.searched_back_to
+    return _load_page(database, result.ids, wanted.limit), result.searched_back_to
 
 
 def list_sorted_runs(database: Database, wanted: RunFilter, sort: str) -> RunPage:
@@ -82,7 +82,7 @@ def list_sorted_runs(database: Database, wanted: RunFilter, sort: str) -> RunPag
         filters.continue_from(where, wanted.cursor, "<", order)
     sql = f"SELECT {order} FROM runs FINAL WHERE {where} ORDER BY 1 DESC, 2 DESC LIMIT {wanted.limit + 1}"
     rows = database.query(sql, where.parameters)
-    page = load_page(database, [run_id.decode() for _, run_id in rows], wanted.limit)
+    page = _load_page(database, [run_id.decode() for _, run_id in rows], wanted.limit)
     return RunPage(page.runs, filters.cursor_after(rows, wanted.limit))
 
 
@@ -99,7 +99,7 @@ def add_total(database: Database, wanted: RunFilter, page: RunPage, is_cut_short
     return RunList(page.runs, page.next, total if total.runs else None)
 
 
-def load_page(database: Database, run_ids: Sequence[str], limit: int) -> RunPage:
+def _load_page(database: Database, run_ids: Sequence[str], limit: int) -> RunPage:
     """Return a page with the first `limit` of these runs. One more id shows that there is a next page."""
     page_ids = run_ids[:limit]
     summaries = {summary.id: summary for summary in get_summaries(database, page_ids)}

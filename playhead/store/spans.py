@@ -12,7 +12,7 @@ from playhead.schemas.readings import Reading, StepFacts
 from playhead.schemas.spans import Span
 from playhead.schemas.steps import Step
 from playhead.store import id_filters
-from playhead.store.database import Database, from_microseconds, sql_literal, to_microseconds
+from playhead.store.database import Database, from_microseconds, sql_literal, sql_time
 from playhead.store.filters import START, Conditions
 from playhead.store.id_filters import query_batches
 
@@ -115,9 +115,5 @@ def _began_in(periods: Iterable[Period]) -> str:
             joined[-1] = joined[-1][0], max(end, joined[-1][1])
         else:
             joined.append((start, end))
-    terms = [f"ts BETWEEN {_format_time(start)} AND {_format_time(end)}" for start, end in joined]
+    terms = [f"ts BETWEEN {sql_time(start)} AND {sql_time(end)}" for start, end in joined]
     return f"({' OR '.join(terms) or '0'})"
-
-
-def _format_time(time: datetime) -> str:
-    return f"fromUnixTimestamp64Micro(toInt64({max(0, to_microseconds(time))}), 'UTC')"

@@ -1,4 +1,4 @@
-"""List users and sessions with their figures, and the runs of a session. Only real runs count."""
+"""List users and sessions with their figures. Only real runs count."""
 
 import re
 from dataclasses import dataclass
@@ -7,13 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from playhead.schemas.errors import PlayheadError
-from playhead.schemas.runs import RunPage
 from playhead.schemas.stats import SessionPage, SessionStats, UserPage, UserStats
 from playhead.store import filters
 from playhead.store.database import Database, Row
-from playhead.store.filters import LIVE_RUNS, RunFilter, Scope
-from playhead.store.run_filters import listed_runs
-from playhead.store.runs import get_summaries, load_page
+from playhead.store.filters import LIVE_RUNS, Scope
+from playhead.store.runs import get_summaries
 from playhead.store.stats import MAX_ROWS, RUN_TOTALS, parse_run_totals
 
 _MAX_USERS_PER_SESSION = 20
@@ -71,19 +69,6 @@ def list_sessions(database: Database, wanted: GroupFilter) -> SessionPage:
         for session, users, first_run, *totals in page.rows
     ]
     return SessionPage(sessions, page.next)
-
-
-def list_session_runs(database: Database, session: str, user: str = "", limit: int = 50, cursor: str = "") -> RunPage:
-    """Return one page of a session's runs, oldest first. `user` tells apart the users whose sessions share an id."""
-    where = listed_runs(RunFilter(session=session, user=user, limit=limit, real=True))
-    if not session:
-        return RunPage([], None)
-    if cursor:
-        filters.continue_from(where, cursor, ">")
-    rows = database.query(
-        f"SELECT id FROM runs FINAL WHERE {where} ORDER BY ts, id LIMIT {limit + 1}", where.parameters
-    )
-    return load_page(database, [run_id.decode() for (run_id,) in rows], limit)
 
 
 def _query_groups(database: Database, key: str, columns: str, wanted: GroupFilter) -> _GroupPage:

@@ -51,9 +51,8 @@ class RunExplainer:
     def __init__(self, database: Database, rows: Sequence[RunRow]) -> None:
         self._database = database
         failed = [row for row in rows if has_failed(row.summary)]
-        self._passing_by_task: dict[
-            TaskIdentity, tuple[RunRow, list[str]]
-        ] = {}  # with the run for which they were chosen
+        # Each entry also has the run for which the passing runs were chosen.
+        self._passing_by_task: dict[TaskIdentity, tuple[RunRow, list[str]]] = {}
         self.compared_with = {row.summary.id: self._choose_passing_runs(row) for row in failed}
         """The ids of the passing runs that each failed run is compared with, apart from its replays."""
         self._replays = tasks.find_passing_replays(database, list(self.compared_with))

@@ -22,7 +22,7 @@ from playhead.store.runs import find_finished_runs, find_runs_to_delete, get_cho
 from playhead.store.stats import StatsFilter, get_stats
 from playhead.store.trends import OverviewFilter, get_failures, get_overview
 from playhead.store.user_sql import VIEWS, run_query
-from playhead.store.users import GroupFilter, list_session_runs, list_sessions, list_users
+from playhead.store.users import GroupFilter, list_sessions, list_users
 from playhead.store.versions import get_version, list_versions
 from playhead.store.write import Batch, StoredRun
 from support.builders import START, exchange
@@ -156,17 +156,12 @@ def test_users_are_listed_with_their_figures(database):
 
 
 @pytest.mark.usefixtures("_chats")
-def test_a_session_has_its_totals_and_its_runs_in_order(database):
+def test_a_session_has_its_totals(database):
     assert [row.session for row in list_sessions(database, GroupFilter(user="ann")).sessions] == ["tuesday", "monday"]
     [monday] = list_sessions(database, GroupFilter(session="monday")).sessions
     assert (monday.runs, monday.users, monday.title) == (3, ["ann", ODD_USER], "About good at 0")
     assert monday.cost_usd is None
     assert monday.at_least.cost_usd > 0
-
-    first = list_session_runs(database, "monday", limit=2)
-    second = list_session_runs(database, "monday", limit=2, cursor=first.next)
-    assert [run.id for run in first.runs + second.runs] == ["good", "bad", "unpriced"]
-    assert [run.id for run in list_session_runs(database, "monday", user=ODD_USER).runs] == ["unpriced"]
 
 
 @pytest.mark.usefixtures("_chats")
