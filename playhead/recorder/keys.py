@@ -231,7 +231,7 @@ class KeyManager:
     def _warn_of_earlier_runs(self, project: str) -> str | None:
         """Tell whoever creates a project's first key if stored runs are in that project already.
 
-        A release without projects stored a label such as `@alice:matrix.org` as it was, which now names a project.
+        A release without projects stored a label such as `@bot:matrix.org` as it was, which now names a project.
         """
         has_store = self._config.store.url or self._home.store.exists()
         if project == DEFAULT_PROJECT or not has_store:

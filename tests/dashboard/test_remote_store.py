@@ -41,7 +41,7 @@ def ask(url, token=TOKEN):
         ("https://", "no valid host"),
         ("https://host:port", "no valid host"),
         ("https://[::1", "no valid host"),
-        ("https://ada:secret@host", "Put your key in PLAYHEAD_TOKEN"),
+        ("https://user1:secret@host", "Put your key in PLAYHEAD_TOKEN"),
         ("https://host/playhead", "Set it to https://host,"),
         ("https://host/?token=secret", "takes no path"),
     ],

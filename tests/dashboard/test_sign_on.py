@@ -100,7 +100,7 @@ def site(tmp_path_factory):
 
 
 def person(site, groups, **headers):
-    return Member(site, {"x-forwarded-email": "sam@example.com", "x-forwarded-groups": groups} | headers)
+    return Member(site, {"x-forwarded-email": "member@example.com", "x-forwarded-groups": groups} | headers)
 
 
 def run_ids(member):
@@ -123,22 +123,22 @@ def test_a_person_with_no_role_gets_a_page_that_says_so(site):
 
 @pytest.mark.slow
 def test_a_person_switches_between_the_projects_of_their_groups(site):
-    sam = person(site, "support,people")
-    assert (run_ids(sam), sam.get("/api/audit").status) == (["@shop:ticket"], 403)
-    cookie = sam.submit("/project", project="hr").headers["set-cookie"].partition(";")[0]
-    sam = person(site, "support,people", cookie=cookie)
-    assert (run_ids(sam), sam.get("/api/audit").status) == (["@hr:ticket"], 200)
+    member = person(site, "support,people")
+    assert (run_ids(member), member.get("/api/audit").status) == (["@shop:ticket"], 403)
+    cookie = member.submit("/project", project="hr").headers["set-cookie"].partition(";")[0]
+    member = person(site, "support,people", cookie=cookie)
+    assert (run_ids(member), member.get("/api/audit").status) == (["@hr:ticket"], 200)
     assert run_ids(person(site, "support", cookie=cookie)) == ["@shop:ticket"]
-    assert sam.submit("/project", project="").status == 403
+    assert member.submit("/project", project="").status == 403
 
 
 @pytest.mark.slow
 def test_a_change_must_come_from_the_dashboards_own_page(site):
-    sam = person(site, "support")
+    member = person(site, "support")
     for headers in ({}, {"origin": "https://elsewhere.test"}, {"sec-fetch-site": "same-site"}):
-        assert sam.request("POST", "/api/runs/@shop:ticket/scores", {"ok": True}, headers).status == 403
-    assert sam.submit("/runs/@shop:ticket", action="pass").status == 303
-    assert "by <bdi>sam@example.com</bdi>" in sam.get("/runs/@shop:ticket").text
+        assert member.request("POST", "/api/runs/@shop:ticket/scores", {"ok": True}, headers).status == 403
+    assert member.submit("/runs/@shop:ticket", action="pass").status == 303
+    assert "by <bdi>member@example.com</bdi>" in member.get("/runs/@shop:ticket").text
 
 
 @pytest.mark.slow
@@ -150,12 +150,12 @@ def test_a_proxy_on_this_machine_must_use_an_allowed_host_name(site):
 
 @pytest.mark.slow
 def test_the_headers_of_another_peer_count_for_nothing(site):
-    sam = person(site, "support", **{"x-forwarded-for": "10.0.0.5", "x-real-ip": "10.0.0.5"})
+    member = person(site, "support", **{"x-forwarded-for": "10.0.0.5", "x-real-ip": "10.0.0.5"})
     file = Home(site.workspace.home).config
     settings = file.read_text()
     try:
         file.write_text(settings.replace('["127.0.0.1"]', '["10.0.0.5"]'))
-        assert wait_for(lambda: sam.get("/api/runs").status == 401)
+        assert wait_for(lambda: member.get("/api/runs").status == 401)
     finally:
         file.write_text(settings)
-        wait_for(lambda: sam.get("/api/runs").status == 200)
+        wait_for(lambda: member.get("/api/runs").status == 200)

@@ -40,12 +40,12 @@ def test_a_new_budget_counts_earlier_calls_and_outlasts_a_deletion_and_a_crash(w
     workspace.configure(settings_for(upstream(model)))
     serve = workspace.serve()
     assert "No budgets" in serve.get("/budgets").text
-    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 200]
+    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="user1") == [200, 200]
 
     workspace.configure(f"[budgets]\neach_user = {{ month_usd = 3 }}\n{PROJECT_BUDGET}")
     wait_for(lambda: spending(serve))
-    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="ann") == [200, 400]
-    assert spending(serve) == {("default", "user", "ann"): 3, ("default", "project", "default"): 3}
+    assert statuses(serve, 2, {"x-playhead-run": "early"}, user="user1") == [200, 400]
+    assert spending(serve) == {("default", "user", "user1"): 3, ("default", "project", "default"): 3}
     links = re.findall(r'class="title" dir="auto" href="/\?([^"]+)"', serve.get("/budgets").text)
     listed = [serve.get(f"/api/runs?{html.unescape(query)}").json["runs"] for query in links]
     assert [[run["id"] for run in runs] for runs in listed] == [["early"], ["early"]]
@@ -53,10 +53,10 @@ def test_a_new_budget_counts_earlier_calls_and_outlasts_a_deletion_and_a_crash(w
     workspace.cli("delete", "early", "--yes")
     page = serve.get("/budgets").text
     assert "(deleted or redacted" in page
-    assert ">ann<" not in page
+    assert ">user1<" not in page
     serve.stop(signal.SIGKILL)
     serve = workspace.serve()
-    assert statuses(serve, 1, user="ann") + statuses(serve, 2, user="bob") == [400, 200, 400]
+    assert statuses(serve, 1, user="user1") + statuses(serve, 2, user="user2") == [400, 200, 400]
     assert spending(serve)["default", "project", "default"] == 4
 
 
@@ -70,10 +70,10 @@ def test_a_key_has_its_own_budget_and_a_viewer_sees_only_their_project(workspace
     hr = new_key("bot", "send", "hr", "--month-budget", "9")
     viewer = new_key("lead", "view", "shop")
     serve = workspace.serve(PLAYHEAD_TOKEN="a-token-that-is-long-enough-for-a-test")
-    assert statuses(serve, 2, hr, user="ann") + statuses(serve, 2, shop, user="ann") == [200, 400, 200, 400]
+    assert statuses(serve, 2, hr, user="user1") + statuses(serve, 2, shop, user="user1") == [200, 400, 200, 400]
     assert statuses(serve, 2, shop) + statuses(serve, 1, hr) == [200, 400, 200]
     as_viewer = {"authorization": f"Bearer {viewer['x-playhead-token']}"}
-    assert spending(serve, as_viewer) == {("shop", "key", "bot"): 2, ("shop", "user", "ann"): 1}
+    assert spending(serve, as_viewer) == {("shop", "key", "bot"): 2, ("shop", "user", "user1"): 1}
 
 
 def test_instances_overshoot_a_shared_budget_by_at_most_one_call_each(workspace, upstream, server_url, tmp_path):
@@ -133,14 +133,14 @@ def test_a_replay_counts_for_its_project_and_not_for_the_end_user(workspace, ups
     budgets = "[budgets.projects.default]\nday_usd = 2\neach_user = { day_usd = 5 }\n"
     workspace.configure(settings_for(upstream(model)) + budgets)
     serve = workspace.serve()
-    step = serve.post(UP, question(user="ann")).step
+    step = serve.post(UP, question(user="user1")).step
 
     def replay():
         return fetch(serve.dashboard_port, "POST", f"/api/steps/{step}/replay", {"model": "up/other"}, JSON)
 
     assert replay().status < 300
     wait_for(lambda: spending(serve)["default", "project", "default"] == 2)
-    assert spending(serve)["default", "user", "ann"] == 1
+    assert spending(serve)["default", "user", "user1"] == 1
     assert "the day budget of project 'default' is spent" in replay().text
     assert statuses(serve, 1) == [400]
 

@@ -29,7 +29,7 @@ class Team:
         laptop.configure(PAYMENT_SETTINGS)
         stories = [
             failed_booking("trip"),
-            support_chat("chat \u00e9/1", user="ada"),
+            support_chat("chat \u00e9/1", user="user1"),
             payment("gift", task="Pay"),
             payment("good", "credit", task="Pay"),
         ]
@@ -68,7 +68,7 @@ def team(tmp_path_factory):
     ("command", "exits"),
     [
         ("runs --json", 0),
-        ("runs --user ada", 0),
+        ("runs --user user1", 0),
         ("show trip", 0),
         ("show 'chat \u00e9/1' --json", 0),
         ("show nothing", 2),

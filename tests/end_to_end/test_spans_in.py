@@ -166,15 +166,15 @@ def test_run_says_that_its_summary_leaves_out_calls_that_came_only_as_spans(work
 
 def test_delete_also_finds_the_traces_that_are_not_runs(workspace):
     serve = workspace.serve()
-    for trace, user in [("1" * 32, "alice"), ("2" * 32, "bob")]:
+    for trace, user in [("1" * 32, "user1"), ("2" * 32, "user2")]:
         serve.post("/v1/traces", otlp.export(otlp.span(1, f"GET /{user}", {"user.id": user}, trace=trace)))
     serve.settle()
     names = "SELECT JSONExtractString(data, 'name') FROM events"
 
-    assert "a trace with no GenAI span" in workspace.cli("delete", "--user", "alice", exits=2).stderr
-    workspace.cli("delete", "--user", "alice", "--yes")
+    assert "a trace with no GenAI span" in workspace.cli("delete", "--user", "user1", exits=2).stderr
+    workspace.cli("delete", "--user", "user1", "--yes")
     assert "No run matches" in workspace.cli("delete", "--older-than", "1d", "--yes").stderr
     left = workspace.cli("sql", names).stdout
-    assert ("alice" in left, "bob" in left) == (False, True)
+    assert ("user1" in left, "user2" in left) == (False, True)
     workspace.cli("delete", "--older-than", "10m", "--yes")
-    assert "bob" not in workspace.cli("sql", names).stdout
+    assert "user2" not in workspace.cli("sql", names).stdout

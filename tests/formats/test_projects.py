@@ -37,10 +37,10 @@ def test_any_name_gives_a_lasting_id_in_the_callers_project(project, name, run_i
 
 def test_redaction_keeps_a_runs_project_and_takes_no_user_for_a_run():
     scrubber = Scrubber(redactor=Redactor.from_settings(RedactSettings(patterns=("shop", r"@\w+:matrix\.org"))))
-    labels = Labels("@shop:shop-1", user="@alice:matrix.org", project="shop")
+    labels = Labels("@shop:shop-1", user="@user1:matrix.org", project="shop")
     scrubbed = scrubber.scrub_exchange(exchange(question(), labels=labels)).labels
     assert (project_of(scrubbed.run), scrubbed.project, scrubbed.run.count("shop")) == ("shop", "shop", 1)
-    assert "alice" not in scrubbed.user
+    assert "user1" not in scrubbed.user
 
 
 def test_short_ids_and_file_names_keep_the_project():

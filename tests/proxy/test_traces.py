@@ -107,16 +107,16 @@ def test_a_full_journal_makes_the_exporter_retry(home):
     ids=lambda attributes: next(iter(attributes)),
 )
 def test_a_key_in_any_attribute_is_removed_wherever_it_recurs(running, attributes):
-    said = {"role": "user", "parts": [{"type": "text", "content": f"Use {SECRET} for ann@example.com"}]}
+    said = {"role": "user", "parts": [{"type": "text", "content": f"Use {SECRET} for user1@example.com"}]}
     spans = [
-        chat(1, [said], DONE, {"user.id": "ann@example.com"}),
+        chat(1, [said], DONE, {"user.id": "user1@example.com"}),
         tool(2, error=f"bad key {SECRET}"),
         span(3, f"GET {SECRET}", attributes),
     ]
     assert running.post(PATH, export(*spans)).status == 200
     assert len(running.entries) == 3
     assert SECRET not in repr(running.entries)
-    assert "ann@" not in repr(running.entries)
+    assert "user1@" not in repr(running.entries)
 
 
 def test_playheads_own_export_is_accepted_and_dropped(running):

@@ -100,11 +100,11 @@ def test_a_proxied_call_and_its_span_are_one_step(send, database, reported, head
     send(retrieval(7, start=0.2))
     for item in [reported, call, reported] if is_span_first else [call, reported]:
         send(item)
-    send(agent({"user.id": "ann"}))
+    send(agent({"user.id": "user1"}))
     run = only_run(database)
     [step] = run.steps
     assert (step.id, step.from_span, run.cost_usd) == (call.id, False, pytest.approx(COST))
-    assert (run.user, run.shown_status) == ("ann", "clean")
+    assert (run.user, run.shown_status) == ("user1", "clean")
     assert {one.kind: one.step for one in run.spans} == {"agent": None, "retrieval": None, "model": call.id}
 
 

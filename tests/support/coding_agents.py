@@ -36,7 +36,7 @@ def create_project(folder, instructions="Keep functions short.", failure="1 fail
     (folder / "test.sh").write_text(f"grep -q 'a + b' calc.py && echo '1 passed' || {{ echo '{failure}'; exit 1; }}\n")
     for name in ("CLAUDE.md", "AGENTS.md"):
         (folder / name).write_text(instructions)
-    identity = ["-c", "user.name=Ada", "-c", "user.email=ada@example.com"]
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", f"Start {folder.name}"]):
         subprocess.run(["git", *arguments], cwd=folder, env={"HOME": str(folder)}, check=True)
     return folder

@@ -156,10 +156,10 @@ def test_labels_follow_concurrent_work_and_reach_only_the_proxy(project, upstrea
           await ask(`Is Rome warm, asks ${user}?`);
           await fetch(process.env.OTHER_URL);
           await connect();
-          if (!(await playhead.check("polite", user === "ann", { user }))) await playhead.handoff(new Error("rude"));
+          if (!(await playhead.check("polite", user === "user1", { user }))) await playhead.handoff(new Error("rude"));
         }
         await playhead.labels({ tags: { flow: "a,b" } }, () =>
-          Promise.all(["ann", "李"].map((user) => playhead.labels({ run: `for ${user}`, user }, () => work(user)))),
+          Promise.all(["user1", "李"].map((user) => playhead.labels({ run: `for ${user}`, user }, () => work(user)))),
         );""",
     )
     proxy = f"http://127.0.0.1:{serve.port}"
@@ -168,7 +168,7 @@ def test_labels_follow_concurrent_work_and_reach_only_the_proxy(project, upstrea
 
     runs = {run["id"]: run for run in serve.api("runs")["runs"]}
     facts = {name: (run["user"], run["tags"], run["model_calls"], run["tool_calls"]) for name, run in runs.items()}
-    assert facts == {"for ann": ("ann", {"flow": "a,b"}, 2, 2), "for 李": ("李", {"flow": "a,b"}, 2, 2)}
+    assert facts == {"for user1": ("user1", {"flow": "a,b"}, 2, 2), "for 李": ("李", {"flow": "a,b"}, 2, 2)}
     assert "Error: rude" in json.dumps(serve.api("runs/for%20%E6%9D%8E"))
     assert "rude" not in json.dumps(serve.api("runs/for%20ann"))
     assert [name for seen in other.seen for name in seen.headers if name.startswith("x-playhead")] == []

@@ -169,19 +169,19 @@ def test_cache_tokens_are_part_of_the_input():
 def test_a_redacted_stream_is_still_valid(write):
     scrubber = Scrubber(["dummy-secret-12345"], Redactor.from_settings(RedactSettings(presets=("email",))))
     scrubber.scrub_exchange(exchange({"key": "dummy-secret-12345"}))
-    parts = write("Ask ann@exa", "mple.com for dummy-sec", "ret-12345.")
+    parts = write("Ask user1@exa", "mple.com for dummy-sec", "ret-12345.")
     body = scrubber.scrub_response(Response(200, (), b"".join(parts))).body
     assert len(check_frames(body)) == len(parts)
     assert parse_response("bedrock", body).message.text == f"Ask {REDACTED} for {REDACTED}."
 
-    cut = b"".join(write("Ask ann@example.com about it today")[:-3])[:-15]
+    cut = b"".join(write("Ask user1@example.com about it today")[:-3])[:-15]
     kept = scrubber.scrub_response(Response(200, (), cut)).body
-    assert not any(b"ann@" in part.content for part in frames.iter_frames(kept))
+    assert not any(b"user1@" in part.content for part in frames.iter_frames(kept))
 
 
 def test_the_streamed_arguments_of_a_call_are_redacted():
     start = {"toolUse": {"toolUseId": "t1", "name": "mail"}}
-    deltas = [{"toolUse": {"input": text}} for text in ('{"to": "ann@exa', 'mple.com"}')]
+    deltas = [{"toolUse": {"input": text}} for text in ('{"to": "user1@exa', 'mple.com"}')]
     redactor = Redactor.from_settings(RedactSettings(presets=("email",)))
     body = redactor.redact_body(b"".join(converse_frames(*deltas, start=start)), is_user_data=False)
     assert parse_response("bedrock", body).message.calls[0].arguments == {"to": REDACTED}

@@ -54,7 +54,7 @@ def run_of(*exchanges):
 
 
 @pytest.mark.parametrize(
-    ("body", "api"), [(QUESTION, API), ({"agent": "deep-research", "input": "x"}, API), ({"agent": "ann"}, None)]
+    ("body", "api"), [(QUESTION, API), ({"agent": "deep-research", "input": "x"}, API), ({"agent": "user1"}, None)]
 )
 def test_a_call_is_recognized_by_its_path_and_its_body(body, api):
     assert detect_api(Request("POST", PATH, (), as_bytes(body))) == api

@@ -157,9 +157,9 @@ def test_an_image_gets_its_type_and_is_never_edited():
 
 @pytest.mark.parametrize("field", ["content", "response"])
 def test_redaction_sees_a_text_across_lines(field):
-    stream = b"".join(line({field: piece, "done": False}) for piece in ("Write to ann@exa", "mple.com", " today"))
+    stream = b"".join(line({field: piece, "done": False}) for piece in ("Write to user1@exa", "mple.com", " today"))
     redacted = Redactor.from_settings(RedactSettings(presets=("email",))).redact_body(stream, is_user_data=False)
-    assert b"ann@" not in redacted
+    assert b"user1@" not in redacted
     assert json.loads(redacted.splitlines()[-1])[field] == " today"
 
 
@@ -204,7 +204,7 @@ def test_a_translation_says_when_the_answer_depends_on_what_it_drops(source, tar
         ("[::1]", "http://[::1]:11434"),
         ("::1", "http://[::1]:11434"),
         ("gpu/ollama", "http://gpu:11434/ollama"),
-        ("ann:secret@gpu", "http://ann:secret@gpu:11434"),
+        ("user1:secret@gpu", "http://user1:secret@gpu:11434"),
         (' "gpu:5000" ', "http://gpu:5000"),
         ("http://gpu", "http://gpu"),
         ("https://gpu/llm", "https://gpu/llm"),

@@ -26,7 +26,7 @@ OPENINFERENCE = {
     "llm.output_messages.0.message.tool_calls.0.tool_call.function.arguments": '{"hotel": "Z"}',
     "llm.token_count.prompt": 100,
     "llm.token_count.completion": 10,
-    "user.id": "ann",
+    "user.id": "user1",
     "session.id": "chat-7",
 }
 EARLIER_GENAI = {
@@ -41,7 +41,7 @@ EARLIER_GENAI = {
     "gen_ai.completion.0.tool_calls.0.arguments": '{"hotel": "Z"}',
     "gen_ai.usage.prompt_tokens": 100,
     "gen_ai.usage.completion_tokens": 10,
-    "enduser.id": "ann",
+    "enduser.id": "user1",
     "gen_ai.conversation.id": "chat-7",
 }
 
@@ -50,7 +50,7 @@ EARLIER_GENAI = {
 def test_flat_attributes_are_read_as_a_priced_call(attributes):
     step = step_of(span(1, "call", attributes))
     assert (step.task, step.tool_calls) == (TASK, (RequestedCall("c1", "book", {"hotel": "Z"}),))
-    assert (step.upstream, step.user, step.session, step.tags) == ("anthropic", "ann", "chat-7", {})
+    assert (step.upstream, step.user, step.session, step.tags) == ("anthropic", "user1", "chat-7", {})
     assert (step.usage, step.cost_usd) == (Usage(100, 10), pytest.approx(150e-6))
 
 

@@ -1,6 +1,6 @@
 """Gives the tool calls in a recorded response the names that things have in the replay.
 
-A recorded call may edit `/home/ada/app/calc.py`, or send a message to the sub-agent `a3be`. Played as it is, it would
+A recorded call may edit `/home/user/app/calc.py`, or send a message to the sub-agent `a3be`. Played as it is, it would
 change the folder of the recording, or address an agent that does not exist. The model's text and its signed thinking
 stay as they are.
 """

@@ -99,13 +99,13 @@ def test_each_end_user_has_a_budget_however_the_call_names_them(serve, upstream)
     users = "[budgets.projects.default.users]\nvip = { day_usd = 2 }\nstaff = {}\n"
     redact = '[redact]\npresets = ["email"]\n'
     proxy = serve(f"{PRICED}{redact}[budgets]\neach_user = {{ day_usd = 1 }}\n{users}", up=upstream(model))
-    assert statuses(proxy, 1, {"x-playhead-user": "ann@example.com"}) == [200]
-    assert statuses(proxy, 1, user="ann@example.com") == [400]
-    zipped = gzip.compress(json.dumps(question(user="ann@example.com")).encode())
+    assert statuses(proxy, 1, {"x-playhead-user": "user1@example.com"}) == [200]
+    assert statuses(proxy, 1, user="user1@example.com") == [400]
+    zipped = gzip.compress(json.dumps(question(user="user1@example.com")).encode())
     assert proxy.post(UP, zipped, {"content-encoding": "gzip"}).status == 400
-    assert "ann@example.com" not in repr(proxy.entries.exchanges())
+    assert "user1@example.com" not in repr(proxy.entries.exchanges())
 
-    assert statuses(proxy, 2, metadata={"user_id": "bob@example.com"}) == [200, 400]
+    assert statuses(proxy, 2, metadata={"user_id": "user2@example.com"}) == [200, 400]
     assert statuses(proxy, 3, user="vip") == [200, 200, 400]
     assert statuses(proxy, 3, user="staff") + statuses(proxy, 3) == [200] * 6
 
