@@ -23,9 +23,10 @@ _ALWAYS_BILLED = re.compile(
 )
 # These paths are billed at a model provider, but other services may use them too.
 _BILLED_IF_PROVIDER = re.compile(
-    r"(?:/(?:completions|rerank|ocr|videos|remix|batches|cachedContents)"
+    r"(?:/(?:completions|v1/complete|rerank|ocr|videos|remix|batches|cachedContents)"
     r"|(?<!/api)/(?:embed|chat|generate)"  # Under /api, a call that is not parsed only loads one of Ollama's models.
-    r"|/(?:runs|submit_tool_outputs|fine_tuning/jobs)|:(?:predict|predictLongRunning))$"
+    r"|/(?:runs|submit_tool_outputs|fine_tuning/jobs|realtime/(?:client_secrets|sessions|calls))"
+    r"|:(?:predict|predictLongRunning))$"
 )
 _PROVIDER_SDK_AGENT = re.compile(r"(?:Async)?(?:(?:Azure)?OpenAI|Anthropic\w*)/|google-genai")
 _MODEL_IN_FORM = re.compile(rb'name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,300})')

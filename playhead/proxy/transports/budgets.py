@@ -85,7 +85,10 @@ def _is_paid(call: PreparedCall) -> bool:
     if call.api:
         return True
     billed = detect_billed_call(call.exchange.upstream, request)
-    return billed is not None and (billed.is_sure or billed.model != UNNAMED_MODEL)
+    if billed is None:
+        return False
+    uses_servers_key = call.exchange.upstream in call.settings.keys
+    return billed.is_sure or billed.model != UNNAMED_MODEL or uses_servers_key
 
 
 @dataclass(eq=False)

@@ -69,6 +69,18 @@ def test_calls_without_a_label_are_refused_once_the_budget_is_spent(serve, upstr
     assert (run.status, run.attention, run.stopped) == ("failed", None, False)
 
 
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("/batches", 400), ("/v1/complete", 400), ("/realtime/client_secrets", 400), ("/batches/1/cancel", 200)],
+)
+def test_a_spent_budget_refuses_whatever_would_spend_the_servers_key(start_proxy, home, ledger, upstream, path, status):
+    up = upstream(lambda request: (200, JSON, {}))
+    config = config_of(f"{PRICED}{PROJECT}day_usd = 0", up={"url": up.url, "api_key_env": "UP_KEY"})
+    proxy = start_proxy(config, stack=TransportStack(home, {"UP_KEY": KEY}, look_up=lambda steps: {}))
+    ledger.mark_synced(config.budgets.digest, time.time())
+    assert (proxy.post(f"/up{path}", {"input_file_id": "file-1"}).status, len(up.seen)) == (status, status == 200)
+
+
 def test_sdks_show_a_refusal_and_do_not_retry_it(serve, upstream):
     proxy = serve(f"{PRICED}{PROJECT}day_usd = 0", up=upstream(model))
     url = f"http://127.0.0.1:{proxy.port}/up"
