@@ -170,7 +170,7 @@ def test_labels_follow_concurrent_work_and_reach_only_the_proxy(project, upstrea
     facts = {name: (run["user"], run["tags"], run["model_calls"], run["tool_calls"]) for name, run in runs.items()}
     assert facts == {"for user1": ("user1", {"flow": "a,b"}, 2, 2), "for 李": ("李", {"flow": "a,b"}, 2, 2)}
     assert "Error: rude" in json.dumps(serve.api("runs/for%20%E6%9D%8E"))
-    assert "rude" not in json.dumps(serve.api("runs/for%20ann"))
+    assert "rude" not in json.dumps(serve.api("runs/for%20user1"))
     assert [name for seen in other.seen for name in seen.headers if name.startswith("x-playhead")] == []
     assert project.files_holding("correct horse") == []
 
