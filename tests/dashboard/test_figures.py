@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from playhead.config.home import Home
+from playhead.dashboard.permissions import Credential, Identity, set_identity
 from playhead.dashboard.routes import calls, filters, review, run_list, stats, users
 from playhead.dashboard.services import LatestStatus, Services
 from playhead.proxy.access import Access
@@ -43,9 +44,13 @@ def client(engine, tmp_path_factory):  # noqa: F811
         current_database=lambda: engine, lag=lambda: 0, problem=None, folder=folder, config=Config()
     )
     app = FastAPI()
-    app.state.services = Services(
-        service, None, LatestStatus(False), Access(), environment={}, is_demo=False, known_caller=OWNER
-    )
+    app.state.services = Services(service, None, LatestStatus(False), Access(), environment={}, is_demo=False)
+
+    @app.middleware("http")
+    async def admit_the_owner(request, call_next):
+        set_identity(request, Identity(OWNER, Credential.NONE))
+        return await call_next(request)
+
     for registry in (run_list.routes, calls.routes, stats.figure_routes, users.routes, review.routes):
         app.include_router(registry.router)
     # The data never changes, and hundreds of pages would each ask for the same choices.
