@@ -161,6 +161,7 @@ def get_version_page(
     """
     if not 1 <= limit <= MAX_VERSIONS:
         raise PlayheadError(f"limit must be from 1 to {MAX_VERSIONS}. To get more versions, pass `next` as the cursor.")
+    database = confine(database, scope.project)  # a prompt's first use and its predecessor differ between projects
     found = _find_versions(database, module, limit + 1, scope, cursor, with_calls=True)
     listed = add_figures(database, found[:limit], scope)
     if len(found) <= limit:
@@ -221,6 +222,7 @@ def get_version(database: Database, name: str, scope: Scope = EVERYTHING) -> Ver
 
     This also finds a prompt that was only tried, since its steps link to it.
     """
+    database = confine(database, scope.project)
     version = _find_version(database, name)
     earlier = _query_versions(database, _older_than(to_microseconds(version.first_seen), version.id), _MAX_PREDECESSORS)
     [version] = _describe_all(database, [[version, *earlier]])
@@ -257,7 +259,7 @@ def _query_versions(
     With `deployed`, only the steps of real runs count. Without it, only the other steps do.
     """
     where = Conditions("setup != ''", _IN_A_REAL_RUN if deployed else f"NOT {_IN_A_REAL_RUN}")
-    first_step_and_source = "argMin(id, ts) FROM steps FINAL" if with_calls else "'' FROM steps"
+    first_step_and_source = "argMin(id, (ts, id)) FROM steps FINAL" if with_calls else "'' FROM steps"
     rows = database.query(
         f"SELECT setup, arraySort(groupUniqArrayIf({_MAX_MODULES})(toString(module), module != '')) AS modules, "
         f"toUnixTimestamp64Micro(min(ts)) AS first, toUnixTimestamp64Micro(max(ts)), {first_step_and_source} "
